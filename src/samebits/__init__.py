@@ -1,0 +1,46 @@
+"""Is the model I tested the model I serve?"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from samebits.backends.backend import Backend as Backend
+    from samebits.backends.backend import list_backends as list_backends
+    from samebits.backends.runner import Evidence as Evidence
+    from samebits.backends.runner import Runner as Runner
+    from samebits.backends.running import run as run
+    from samebits.comparison.comparing import assert_same as assert_same
+    from samebits.comparison.comparing import compare as compare
+    from samebits.comparison.results import Comparison as Comparison
+    from samebits.errors import CannotRun as CannotRun
+    from samebits.errors import Crashed as Crashed
+    from samebits.errors import SamebitsError as SamebitsError
+    from samebits.errors import UsageError as UsageError
+    from samebits.inputs.call import Call as Call
+    from samebits.models.loading import load_model as load_model
+    from samebits.models.model import Model as Model
+
+# Names load on first use, so that `samebits --help` does not wait for PyTorch.
+_HOMES = {
+    "backends.backend": ("Backend", "list_backends"),
+    "backends.runner": ("Evidence", "Runner"),
+    "backends.running": ("run",),
+    "comparison.comparing": ("assert_same", "compare"),
+    "comparison.results": ("Comparison",),
+    "errors": ("CannotRun", "Crashed", "SamebitsError", "UsageError"),
+    "inputs.call": ("Call",),
+    "models.loading": ("load_model",),
+    "models.model": ("Model",),
+}
+__all__ = [name for names in _HOMES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"samebits.{home}"), name)
+    raise AttributeError(f"module 'samebits' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,62 @@
+"""Process-wide state: change it for a block and put it back."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from samebits import torch_private
+
+T = TypeVar("T")
+
+
+@contextmanager
+def setting(read: Callable[[], T], write: Callable[[T], object], value: T | None) -> Iterator[None]:
+    """Hold a global setting at `value`. None leaves it alone."""
+    if value is None or (before := read()) == value:
+        yield
+        return
+    write(value)
+    try:
+        yield
+    finally:
+        write(before)
+
+
+def attribute(owner: object, name: str, value: object) -> AbstractContextManager[None]:
+    return setting(lambda: getattr(owner, name), lambda new: setattr(owner, name, new), value)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed every global generator, leave the caller's inference mode, and restore both afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    try:
+        with torch.random.fork_rng(devices=devices), torch.inference_mode(False), torch.no_grad():
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            for device in devices:
+                torch.cuda.default_generators[device].manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """Run eagerly even where the user has wrapped the model, or a part of it, in `torch.compile`."""
+    return torch.compiler.set_stance("force_eager") if torch_private.dynamo_is_loaded() else nullcontext()
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Run attention and encoder layers as separate operators, so that an operator mode sees inside them."""
+    mha = torch.backends.mha
+    with setting(mha.get_fastpath_enabled, mha.set_fastpath_enabled, False), sdpa_kernel(SDPBackend.MATH):
+        yield

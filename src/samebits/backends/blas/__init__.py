@@ -1,0 +1,1 @@
+"""Eager PyTorch with its matrix products done by a chosen linear algebra library."""

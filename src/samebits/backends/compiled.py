@@ -1,0 +1,105 @@
+"""`torch.compile`, with a count of what was compiled and what then ran."""
+
+import itertools
+import types
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from samebits import torch_private
+from samebits.backends import options as parse
+from samebits.backends.eager import Eager
+from samebits.backends.options import Options, Parser
+from samebits.backends.runner import Evidence
+from samebits.errors import CannotRun, brief
+from samebits.inputs.call import Call
+
+_SERIAL = itertools.count()
+
+
+def _entry(module: nn.Module) -> Callable[..., tuple[Any, bool]]:
+    """Call the module, and say whether compiled code made the call."""
+
+    def entry(*args: Any, **kwargs: Any) -> tuple[Any, bool]:
+        return module(*args, **kwargs), torch.compiler.is_dynamo_compiling()
+
+    # Dynamo keeps its cache, recompile limit and shape history per code object and name. A fresh one
+    # keeps each backend apart from the others and from the caller's own compiled models.
+    code = entry.__code__.replace(co_name=f"entry_{next(_SERIAL)}")
+    return types.FunctionType(code, entry.__globals__, code.co_name, None, entry.__closure__)
+
+
+class Inductor(Eager):
+    summary = "torch.compile with its default compiler"
+    compiler: ClassVar[str] = "inductor"
+    accepts: ClassVar[dict[str, Parser]] = Eager.accepts | {
+        "dynamic": parse.switch,
+        "mode": parse.choice("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
+        "partial": parse.switch,
+    }
+
+    def __init__(self, module: nn.Module, options: Options, dtype: torch.dtype) -> None:
+        super().__init__(module, options, dtype)
+        self._compiled = torch.compile(_entry(module), backend=self._compile, dynamic=options.get("dynamic"))
+        self._graphs = self._kernels = self._executions = self._breaks = 0
+        self._fallback: str | None = None
+
+    def _compile(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        compiler = torch_private.graph_compiler(self.compiler, self.options.get("mode"), self.options.get("dynamic"))
+        before = torch_private.kernels_generated()
+        with self.announce("Compiling"):
+            compiled = compiler(graph, examples)
+        self._graphs += 1
+        self._kernels += torch_private.kernels_generated() - before
+
+        def counted(*args: Any) -> Any:
+            self._executions += 1
+            return compiled(*args)
+
+        return counted
+
+    def forward(self, call: Call) -> Any:
+        self.calls += 1
+        breaks, executions = torch_private.graph_breaks(), self._executions
+        skips = torch_private.cudagraph_skips()
+        try:
+            with self.settings():
+                output, traced = self._compiled(*call.args, **call.kwargs)
+        except Exception as error:
+            if torch_private.is_compiler_error(error):
+                raise CannotRun(f"Compiling failed ({brief(error)}): rewrite that part of the model.") from None
+            raise
+        reasons = [reason for reason, count in torch_private.graph_breaks().items() if count > breaks.get(reason, 0)]
+        self._breaks += len(reasons)
+        executed = self._executions - executions
+        if not executed:
+            cause = f"the graph broke at: {_first_line(reasons[0])}" if reasons else "its recompile limit was reached"
+            self._fallback = self._fallback or (
+                f"call {self.calls} ran uncompiled. Either {cause}, compiling failed quietly, or it is switched off: "
+                "run with TORCH_LOGS=dynamo, and unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_SUPPRESS_ERRORS."
+            )
+        elif (reasons or executed > 1 or not traced) and not self.options.get("partial"):
+            cause = f" ({_first_line(reasons[0])})" if reasons else ""
+            self._fallback = self._fallback or (
+                f"a graph break left part of the model uncompiled{cause}: remove it, "
+                "or add partial=on if that is how you serve it."
+            )
+        elif torch_private.cudagraph_skips() > skips:
+            self._fallback = self._fallback or "no CUDA graph was captured: run with TORCH_LOGS=perf_hints to see why."
+        return output
+
+    def evidence(self) -> Evidence:
+        plain = super().evidence()
+        return replace(
+            plain,
+            work=f"{self._graphs} graphs with {self._kernels} kernels compiled, run {self._executions} times",
+            details=plain.details | {"graph breaks": str(self._breaks)},
+            fallback=plain.fallback or self._fallback,
+        )
+
+
+def _first_line(reason: str) -> str:
+    return reason.strip().partition("\n")[0]

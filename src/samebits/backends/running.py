@@ -1,0 +1,29 @@
+"""`run`: a model's outputs on one backend."""
+
+from typing import Any
+
+from samebits.backends.backend import BackendLike
+from samebits.backends.lineup import line_up
+from samebits.errors import CannotRun, Crashed
+from samebits.inputs.python import is_one_call
+from samebits.models.loading import ModelLike
+
+
+def run(model: ModelLike, inputs: object, on: BackendLike = "eager", *, seed: int = 0) -> Any:
+    """The outputs, on the CPU, in the structure that the model returns; a list of them for several calls.
+
+    Raises `CannotRun` if the backend fell back, since the outputs would not be that backend's.
+    """
+    with line_up(model, [on], at_least=1, seed=seed) as lineup:
+        (backend,), side, outputs = lineup.backends, None, []
+        for call in lineup.calls(inputs, None)[0]:
+            try:
+                side = side or lineup.open(backend, call)
+                outputs.append(side.run(call))
+            except (CannotRun, Crashed):
+                lineup.check_input(call)
+                raise
+        evidence = side.evidence() if side else None
+        if evidence and evidence.fallback:
+            raise CannotRun(f"{backend.label} did not run the model: {evidence.fallback}")
+        return outputs[0] if is_one_call(inputs) else outputs

@@ -1,0 +1,1 @@
+"""Search for valid inputs on which backends give different answers."""

@@ -1,0 +1,1 @@
+"""Decide whether backends agree, against a float64 reference."""

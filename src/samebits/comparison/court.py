@@ -1,0 +1,85 @@
+"""Put each call's chosen samples before the judge of each precision in play."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from samebits import floats
+from samebits.backends.side import asked_dtype
+from samebits.comparison.judge import Judge, Seen
+from samebits.comparison.reference import NoReference, Reference
+from samebits.comparison.sampling import Sampler
+from samebits.comparison.witness import Witness
+from samebits.inputs.call import Call
+from samebits.models.model import Model
+
+_ROWS_AT_ONCE = 2**20
+"""In input elements. Judging more rows together takes more simulated runs and more memory."""
+
+
+class Court:
+    def __init__(self, model: Model, seed: int) -> None:
+        self._model, self._seed = model, seed
+        self._sampler = Sampler(seed)
+        self.judges: dict[tuple[torch.dtype, float], Judge] = {}
+
+    def judge_of(self, witness: Witness, call: Call) -> Judge:
+        backend = witness.backend
+        own = asked_dtype(replace(backend, options={}), self._model, call)
+        working = own if witness.by_answers else asked_dtype(backend, self._model, call)
+        key = working, floats.TF32_EPSILON if backend.options.get("tf32") else 0.0
+        if key not in self.judges:
+            reference = Reference(self._model.module, None if working == own else working, *key)
+            self.judges[key] = Judge(reference, self._seed)
+        return self.judges[key]
+
+    def hear(self, call: Call, seen: dict[Witness, Seen], scores: Tensor, notable: Tensor, offset: int) -> None:
+        """`scores` and `notable` have one entry for each row, or one for a call that cannot be split."""
+        if len(scores) < call.samples or not all(judge.splittable for judge in self.judges.values()):
+            scores, notable = scores.amax(0, keepdim=True), notable.any(0, keepdim=True)
+        done = self._sampler.urgent(scores, notable)
+        if self._try(call, seen, done, scores, offset):
+            return
+        rest = self._sampler.further(scores, notable, done, sum(each.reference.work for each in self.judges.values()))
+        size = sum(each.numel() for each in call.tensors.values()) // call.samples
+        step = max(1, _ROWS_AT_ONCE // max(1, size))
+        for start in range(0, len(rest), step):
+            if self._try(call, seen, rest[start : start + step], scores, offset):
+                return
+
+    def _try(self, call: Call, seen: dict[Witness, Seen], rows: list[int], scores: Tensor, offset: int) -> bool:
+        """Returns whether that covered the whole call."""
+        if not rows:
+            return False
+        whole = len(rows) == len(scores)
+        work = self.rule(call, seen, None if whole else rows, offset)
+        if not whole and not all(judge.splittable for judge in self.judges.values()):
+            self._sampler.record(scores.amax(0, keepdim=True), work)
+            return True
+        self._sampler.record(scores[rows], work / len(rows))
+        return whole
+
+    def rule(self, call: Call, seen: dict[Witness, Seen], rows: list[int] | None, offset: int) -> float:
+        """Judge every backend that is not yet at fault or in doubt. Returns the work of one reference pass."""
+        groups: dict[Judge, list[Witness]] = {}
+        for witness in seen:
+            if not (witness.fault or witness.doubt):
+                groups.setdefault(self.judge_of(witness, call), []).append(witness)
+        for judge, witnesses in groups.items():
+            try:
+                rulings = judge.rule(call, [seen[each] for each in witnesses], rows, offset)
+            except NoReference as reason:
+                for witness in witnesses:
+                    witness.doubt = str(reason)
+                continue
+            judged = rows if rows is not None and judge.splittable else range(call.samples)
+            for witness, ruling in zip(witnesses, rulings, strict=True):
+                witness.hear(ruling, [offset + row for row in judged])
+        return sum(judge.reference.last_work for judge in groups)
+
+    def doubt_if_random(self, call: Call, witness: Witness) -> None:
+        try:
+            self.judge_of(witness, call).require_repeatable(call)
+        except NoReference as reason:
+            witness.doubt = str(reason)

@@ -1,0 +1,199 @@
+"""Judge backends that were asked for the same precision against one reference."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from samebits import floats, trees
+from samebits.comparison.envelope import Envelope, Excess
+from samebits.comparison.reference import NoReference, Reference, Truth, close
+from samebits.comparison.results import Fault
+from samebits.inputs.call import Call
+
+RANDOM = (
+    "the model gives other outputs from run to run: call model.eval(), and take randomness "
+    "and state other than buffers out of its forward pass."
+)
+_RUNS_BEFORE_DOUBTING_ROWS = 6
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What one backend gave for one call."""
+
+    side: str
+    outputs: trees.Leaves
+    effects: trees.Leaves
+    writes_inputs: bool = True
+    any_float_type: bool = False
+    """It declares its precision, and may return any floating-point type."""
+    by_answers: bool = False
+    """It is quantised, so rounding does not bound its values."""
+
+
+@dataclass(frozen=True)
+class Ruling:
+    fault: Fault | None = None
+    errors: list[float] = field(default_factory=list)
+    """The largest absolute error of each sample judged."""
+    ratio: float = 0.0
+
+
+class Judge:
+    def __init__(self, reference: Reference, seed: int) -> None:
+        self.reference, self._seed = reference, seed
+        self.splittable = True
+        """Whether a sample's outputs are the same without its batch neighbours."""
+        self.lost_input_writes = False
+        self._known_repeatable = False
+
+    def rule(self, call: Call, seen: list[Seen], rows: list[int] | None, offset: int) -> list[Ruling]:
+        """Judge the given rows, or the whole call. A fault's sample is counted from `offset`."""
+        if rows is not None and self.splittable and (rulings := self._rule_rows(call, seen, rows, offset)):
+            return rulings
+        envelope = self._envelope(call)
+        samples = [offset + row for row in range(call.samples)]
+        return [self._rule(each, envelope, call, samples) for each in seen]
+
+    def require_repeatable(self, call: Call, truth: Truth | None = None) -> None:
+        if not self._known_repeatable and not self.reference.is_repeatable(call, truth or self.reference.truth(call)):
+            raise NoReference(RANDOM)
+        self._known_repeatable = True
+
+    def _envelope(self, call: Call) -> Envelope:
+        state = torch.get_rng_state()
+        truth = self.reference.truth(call)
+        if not torch.equal(state, torch.get_rng_state()):
+            self.require_repeatable(call, truth)
+        return Envelope(self.reference, call, truth, self._seed)
+
+    def _rule_rows(self, call: Call, seen: list[Seen], rows: list[int], offset: int) -> list[Ruling] | None:
+        """None if the rows cannot be judged without their neighbours."""
+        part = call.take(rows)
+        try:
+            envelope = self._envelope(part)
+        except NoReference:
+            self.splittable = False
+            return None
+        truth = envelope.truth
+        parts = [Seen(**vars(each) | {"outputs": _take(each.outputs, rows)}) for each in seen]
+        self.splittable = not truth.effects and all(each.shape[:1] == (len(rows),) for each in truth.outputs.values())
+        if self.splittable and not all(self._passes_early(each, envelope) for each in parts):
+            whole = self.reference.truth(call).outputs
+            self.splittable = whole.keys() == truth.outputs.keys() and all(
+                whole[path].shape[:1] == (call.rows,) and close(whole[path][rows], truth.outputs[path])
+                for path in whole
+            )
+        if not self.splittable:
+            return None
+        return [self._rule(each, envelope, part, [offset + row for row in rows]) for each in parts]
+
+    def _passes_early(self, seen: Seen, envelope: Envelope) -> bool:
+        outputs = trees.align(seen.outputs, envelope.truth.outputs)
+        if _malformed(seen, outputs, envelope.truth, [0]):
+            return False
+        return seen.by_answers or envelope.settle(outputs, _RUNS_BEFORE_DOUBTING_ROWS).ratio <= 1
+
+    def _rule(self, seen: Seen, envelope: Envelope, call: Call, samples: list[int]) -> Ruling:
+        truth = envelope.truth
+        outputs = trees.align(seen.outputs, truth.outputs)
+        fault = _malformed(seen, outputs, truth, samples)
+        errors, excess = [], Excess(0.0, "")
+        if fault is None or fault.kind == "nonfinite":
+            errors = _sample_errors(outputs, truth, len(samples))
+        if fault is None and not seen.by_answers:
+            excess = envelope.settle(outputs)
+            if excess.ratio > 1:
+                fault = self._wrong_values(seen.side, outputs, envelope, excess, call, samples)
+        if fault is None:
+            fault = self._side_effect(seen, envelope)
+        if fault is not None:
+            self.require_repeatable(call, truth)
+        return Ruling(fault, errors, excess.ratio)
+
+    def _wrong_values(
+        self, side: str, outputs: trees.Leaves, envelope: Envelope, excess: Excess, call: Call, samples: list[int]
+    ) -> Fault:
+        path, truth = excess.path, envelope.truth
+        got, expected = (floats.real(each[path])[excess.position].item() for each in (outputs, truth.outputs))
+        sample = _sample(excess.position, truth.outputs[path], samples)
+        text = f"{_place(path, excess.position, sample, len(samples))} is {got:.9g} where float64 gives {expected:.9g}"
+        if not truth.outputs[path].is_floating_point():
+            return Fault(side, "values", f"wrong values: {text}, and no tie explains it", sample, path)
+        text += f", {excess.ratio:.3g} times what rounding explains"
+        for dtype in (torch.float16, torch.bfloat16):
+            if floats.epsilon(dtype) > 2 * max(floats.epsilon(self.reference.working), self.reference.coarsest):
+                coarse = Envelope(self.reference, call, truth, self._seed, floats.epsilon(dtype))
+                fit = coarse.settle(outputs, _RUNS_BEFORE_DOUBTING_ROWS)
+                if fit.ratio <= 1 and fit.overall > 0.2 and outputs[path].numel() >= 16:
+                    name, option = floats.dtype_name(dtype), floats.dtype_option(dtype)
+                    message = (
+                        f"wrong values, of the size that less precision ({name}) gives: {text}. "
+                        f"Raise its precision, or declare it with dtype={option}"
+                    )
+                    return Fault(side, "precision", message, sample, path)
+        return Fault(side, "values", f"wrong values: {text}", sample, path)
+
+    def _side_effect(self, seen: Seen, envelope: Envelope) -> Fault | None:
+        truth, left = envelope.truth, {}
+        for path in sorted((truth.effects.keys() | seen.effects.keys()) & truth.initial.keys()):
+            if path.startswith("input") and not seen.writes_inputs:
+                self.lost_input_writes = True
+                continue
+            left[path] = seen.effects.get(path, truth.initial[path])
+            if path not in truth.effects or left[path].shape != truth.effects[path].shape:
+                return Fault(seen.side, "side effect", f"a side effect: it changes {path} as the model does not", None, path)
+        if (excess := envelope.settle(left)).ratio <= 1:
+            return None
+        how = "leaves other values in" if excess.path in seen.effects else "does not update"
+        return Fault(seen.side, "side effect", f"a side effect: it {how} {excess.path}", None, excess.path)
+
+
+def _take(outputs: trees.Leaves, rows: list[int]) -> trees.Leaves:
+    return {path: values[rows] for path, values in outputs.items()}
+
+
+def _malformed(seen: Seen, outputs: trees.Leaves, truth: Truth, samples: list[int]) -> Fault | None:
+    """The faults that take no envelope to see."""
+    if outputs.keys() != truth.outputs.keys():
+        return Fault(seen.side, "shape", f"the wrong shape: {len(outputs)} outputs for {len(truth.outputs)}")
+    for path, got in outputs.items():
+        expected, dtype, name = truth.outputs[path], truth.dtypes[path], f"output {path}".strip()
+        if got.shape != expected.shape:
+            message = f"the wrong shape: {name} is {tuple(got.shape)} where the model gives {tuple(expected.shape)}"
+            return Fault(seen.side, "shape", message, None, path)
+        if got.dtype != dtype and not (seen.any_float_type and got.is_floating_point() and dtype.is_floating_point):
+            names = floats.dtype_name(got.dtype), floats.dtype_name(dtype)
+            return Fault(seen.side, "dtype", f"the wrong dtype: {name} is {names[0]}, not {names[1]}", None, path)
+        got, expected, rounded = map(floats.real, (got, expected, expected.to(got.dtype)))
+        wrong = (floats.distance(got, expected) == torch.inf) & (got != rounded)
+        if wrong.any():
+            position = tuple(wrong.nonzero()[0].tolist())
+            sample = _sample(position, expected, samples)
+            message = (
+                f"NaN or infinity in the wrong place: {_place(path, position, sample, len(samples))} is "
+                f"{got[position].item():.9g} where float64 gives {expected[position].item():.9g}"
+            )
+            return Fault(seen.side, "nonfinite", message, sample, path)
+    return None
+
+
+def _sample(position: tuple[int, ...], output: Tensor, samples: list[int]) -> int | None:
+    if output.shape[:1] == (len(samples),):
+        return samples[position[0]]
+    return samples[0] if len(samples) == 1 else None
+
+
+def _place(path: str, position: tuple[int, ...], sample: int | None, samples: int) -> str:
+    within = list(position[1:] if sample is not None and (samples > 1 or position[:1] == (0,)) else position)
+    return f"output {path}".strip() + (f" {within}" if within else "") + ("" if sample is None else f" of sample {sample}")
+
+
+def _sample_errors(outputs: trees.Leaves, truth: Truth, samples: int) -> list[float]:
+    worst = torch.zeros(samples, dtype=torch.float64)
+    for path, got in outputs.items():
+        if got.numel():
+            error = floats.distance(got, truth.outputs[path])
+            worst = worst.maximum(error.reshape(samples if got.shape[:1] == (samples,) else 1, -1).amax(1))
+    return worst.tolist()

@@ -1,0 +1,95 @@
+"""The model's true outputs, and the outputs of simulated backends around them."""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from samebits import ambient, floats, trees
+from samebits.comparison.rounding import Rounding
+from samebits.comparison.shadow import Shadow
+from samebits.comparison.widening import Widening
+from samebits.errors import SamebitsError, brief
+from samebits.inputs.call import Call
+from samebits.models.copying import private_copy
+from samebits.models.effects import Buffers, side_effects, state_paths
+
+
+class NoReference(SamebitsError):
+    """No float64 run of this model can be trusted."""
+
+
+@dataclass(frozen=True)
+class Truth:
+    outputs: trees.Leaves
+    """In float64, or as integers."""
+    dtypes: dict[str, torch.dtype]
+    """What the model itself gives each output, input and buffer."""
+    effects: trees.Leaves
+    initial: trees.Leaves
+    """Every input and buffer before the call."""
+
+
+class Reference:
+    def __init__(self, module: nn.Module, cast: torch.dtype | None, working: torch.dtype, coarsest: float) -> None:
+        """`cast` is the backend's `dtype=`: the weights and inputs are rounded to it first, as they are served."""
+        self._module, self._cast = private_copy(module, cast), cast
+        self._buffers = Buffers(self._module)
+        self.working, self.coarsest = working, coarsest
+        self.work = self.last_work = 0
+
+    def truth(self, call: Call) -> Truth:
+        shadow, given = Shadow(self.working), call.to(self._cast)
+        outputs, effects = self._run(given, shadow)
+        initial = state_paths(given.tensors, self._buffers.current())
+
+        def wide(values: trees.Leaves) -> trees.Leaves:
+            return {path: shadow.value(each).cpu() for path, each in values.items()}
+
+        dtypes = {path: each.dtype for path, each in (initial | outputs).items()}
+        return Truth(wide(outputs), dtypes, wide(effects), {path: each.cpu() for path, each in initial.items()})
+
+    def simulate(self, call: Call, seed: int, gain: float = 1.0, coarsest: float | None = None) -> trees.Leaves:
+        """Outputs and side effects of one simulated backend."""
+        mode = Rounding(self.working, seed, gain, self.coarsest if coarsest is None else coarsest)
+        outputs, effects = self._run(call.to(self._cast), mode)
+        return {path: each.cpu() for path, each in (outputs | effects).items()}
+
+    def is_repeatable(self, call: Call, truth: Truth) -> bool:
+        again = self.truth(call).outputs
+        return again.keys() == truth.outputs.keys() and all(close(again[path], truth.outputs[path]) for path in again)
+
+    def _run(self, given: Call, mode: Widening) -> tuple[trees.Leaves, trees.Leaves]:
+        used, cuda = given.copy(), torch.backends.cuda
+        try:
+            with (
+                warnings.catch_warnings(action="ignore"),
+                ambient.uncompiled(),
+                ambient.unfused(),
+                # oneDNN's and cuDNN's fused layers have no float64 form.
+                ambient.attribute(torch.backends.mkldnn, "enabled", False),
+                ambient.attribute(torch.backends.cudnn, "enabled", False),
+                # Fused attention rounds its probabilities to the model's dtype, so the unfused one must too.
+                ambient.setting(cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp, True),
+                mode,
+            ):
+                output = self._module(*used.args, **used.kwargs)
+        except Exception as error:
+            self._buffers.restore()
+            raise NoReference(
+                f"the model does not run in float64 ({brief(error)}): compare the unquantised PyTorch model, "
+                "and give what you serve as a backend."
+            ) from error
+        finally:
+            self.work, self.last_work = self.work + mode.work, mode.work
+        return trees.leaves(output), side_effects(given, used, self._buffers)
+
+
+def close(first: Tensor, second: Tensor) -> bool:
+    """Whether two float64 runs gave the same result, but for their own rounding."""
+    if first.shape != second.shape:
+        return False
+    first, second = floats.real(first), floats.real(second)
+    size = first.double().nan_to_num(0, 0, 0).abs()
+    return not size.numel() or bool((floats.distance(first, second) <= 1e-10 * (size + size.median())).all())

@@ -1,0 +1,156 @@
+"""What `compare` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from samebits.backends.runner import Evidence
+from samebits.results import Rate, document, plain
+
+Verdict = Literal["fault", "inconclusive", "rounding", "identical"]
+WORST_FIRST: tuple[Verdict, ...] = ("fault", "inconclusive", "rounding", "identical")
+FaultKind = Literal["values", "nonfinite", "shape", "dtype", "side effect", "crash", "precision"]
+
+
+@dataclass(frozen=True)
+class Fault:
+    side: str
+    kind: FaultKind
+    message: str
+    sample: int | None = None
+    output: str | None = None
+
+
+@dataclass(frozen=True)
+class SideResult:
+    """One backend, on its own."""
+
+    label: str
+    evidence: Evidence | None
+    fault: Fault | None
+    doubt: str | None
+    """Why it could not be judged, and what to do."""
+    errors: dict[int, float]
+    """The largest absolute error against float64, for each sample that had the float64 run."""
+    repeatable: bool | None
+    """Whether a second run of the first call gave the same bits."""
+    accuracy: Rate | None
+
+
+@dataclass(frozen=True)
+class Distances:
+    """Between two backends, over every element of every output."""
+
+    max_absolute: float
+    mean_absolute: float
+    max_relative: float
+    """Relative to the larger of the two values."""
+    max_ulps: float
+    median_ulps: float
+    """Rounded up to a power of two."""
+    differing: float
+    """The share of elements that are not equal."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One backend against the first."""
+
+    first: SideResult
+    second: SideResult
+    verdict: Verdict
+    flips: list[int]
+    flip_rate: Rate | None
+    at_risk: Rate | None
+    """Samples whose margin is at most twice the largest difference seen in the scores."""
+    distances: Distances | None
+    margins: list[float] = field(default_factory=list, metadata={"json": False})
+    differences: list[float] = field(default_factory=list, metadata={"json": False})
+    """With `margins`, one for each sample: the largest difference in its scores."""
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict in ("identical", "rounding") and not self.flips
+
+    @property
+    def summary(self) -> str:
+        """The verdict in one sentence."""
+        sides, both = (self.first, self.second), f"{self.first.label} and {self.second.label}"
+        if self.verdict == "fault":
+            return "Fault: " + "; ".join(f"{side.label} has {side.fault.message}" for side in sides if side.fault) + "."
+        if self.verdict == "inconclusive":
+            if self.first.doubt == self.second.doubt:
+                return f"Inconclusive: {self.first.doubt}"
+            return "Inconclusive: " + " ".join(f"{side.label}: {side.doubt}" for side in sides if side.doubt)
+        if self.verdict == "identical":
+            return f"Identical: {both} gave the same bits."
+        changed = f", but {len(self.flips):,} answer{'s' * (len(self.flips) > 1)} changed" if self.flips else ""
+        size = f" (by up to {self.distances.max_absolute:.2g})" if self.distances else ""
+        return f"Rounding: {both} differ only as rounding explains{size}{changed}."
+
+    def __str__(self) -> str:
+        lines = [self.summary]
+        if self.flips:
+            shown = ", ".join(map(str, self.flips[:10])) + ", ..." * (len(self.flips) > 10)
+            lines.append(f"Changed answers: {self.flip_rate}, at samples {shown}.")
+        return "\n".join(lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        return document("pair", **plain(self))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    model: str
+    samples: int
+    answer: str | None
+    pairs: list[Pair]
+    nan_samples: list[int]
+    """Samples with finite inputs on which every backend gave NaN."""
+    notes: list[str]
+
+    @property
+    def sides(self) -> list[SideResult]:
+        return [self.pairs[0].first, *(pair.second for pair in self.pairs)]
+
+    @property
+    def verdict(self) -> Verdict:
+        return min((pair.verdict for pair in self.pairs), key=WORST_FIRST.index)
+
+    @property
+    def flips(self) -> list[int]:
+        return sorted({index for pair in self.pairs for index in pair.flips})
+
+    @property
+    def faults(self) -> list[Fault]:
+        return [side.fault for side in self.sides if side.fault]
+
+    @property
+    def ok(self) -> bool:
+        return all(pair.ok for pair in self.pairs)
+
+    @property
+    def findings(self) -> set[str]:
+        present = {"fault": self.verdict == "fault", "flips": self.flips, "nan": self.nan_samples}
+        return {name for name, found in present.items() if found}
+
+    @property
+    def next_step(self) -> str:
+        if self.verdict == "fault":
+            faulty = " or ".join(fault.side for fault in self.faults)
+            return f"Do not rely on {faulty} for this model until the fault is fixed or worked around."
+        if self.verdict == "inconclusive":
+            return "Nothing is cleared yet: remove the cause above and run the check again."
+        if self.flips:
+            return "Validate on the backend that you serve, or raise the precision, since these answers hang on rounding."
+        if self.nan_samples:
+            return "Find where the model itself makes NaN: the backends only agree on it."
+        if self.verdict == "identical" or self.answer not in ("argmax",):
+            return "Nothing to fix for inputs like these."
+        return "Ordinary inputs are safe. To see whether crafted ones can split the backends, run samebits search."
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.pairs), *self.notes, f"Next: {self.next_step}"])
+
+    def to_dict(self) -> dict[str, Any]:
+        derived = {"verdict": self.verdict, "flips": self.flips, "ok": self.ok, "next_step": self.next_step}
+        return document("compare", **plain(self), **derived, summary=" ".join(pair.summary for pair in self.pairs))

@@ -1,0 +1,55 @@
+"""Choose the samples that get the slow float64 run, while their batch is still at hand."""
+
+import bisect
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FREE_WORK = 3e10
+"""Multiply-adds of reference work that any comparison may spend: a few seconds."""
+SHARE = 0.03
+"""And this share of one reference pass over all samples."""
+_RUNS_PER_SAMPLE = 4
+_ALWAYS = 4
+"""Samples with a changed answer or a NaN on every side that are judged whatever they cost."""
+
+
+class Sampler:
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed)
+        self._scores: list[float] = []
+        self._seen = self._notable = 0
+        self._work_per_sample = 0.0
+
+    def urgent(self, scores: Tensor, notable: Tensor) -> list[int]:
+        """Rows to judge at any cost. `scores` says how far the backends are apart on each row."""
+        self._seen += len(scores)
+        worst = int(scores.argmax())
+        rows = {worst} if not self._scores or scores[worst] > 1.5 * self._scores[-1] else set()
+        for row in notable.nonzero().flatten().tolist()[: max(0, _ALWAYS - self._notable)]:
+            rows.add(row)
+            self._notable += 1
+        return sorted(rows)
+
+    def further(self, scores: Tensor, notable: Tensor, done: Sequence[int], spent: float) -> list[int]:
+        """Rows unlike those judged so far, and then as many as the allowance affords."""
+        unusual = scores > 8 * self._scores[len(self._scores) // 2] if self._scores else scores > 0
+        unusual |= scores == torch.inf
+        ranked = [row for row in (scores + 1e9 * notable).argsort(descending=True).tolist() if row not in done]
+        rows = [row for row in ranked if unusual[row]]
+        rest = [row for row in ranked if not unusual[row]]
+        allowance = FREE_WORK + SHARE * self._seen * self._work_per_sample - spent
+        affordable = int(allowance / max(1.0, _RUNS_PER_SAMPLE * self._work_per_sample)) - len(rows)
+        while rest and affordable > 0:
+            at_random = (len(self._scores) + len(rows)) % 2
+            rows.append(rest.pop(self._random.randrange(len(rest)) if at_random else 0))
+            affordable -= 1
+        return sorted(rows)
+
+    def record(self, scores: Tensor, work_per_sample: float) -> None:
+        """Note the rows just judged, and the work of one reference pass over one of them."""
+        for score in scores[scores < torch.inf].tolist():
+            bisect.insort(self._scores, score)
+        self._work_per_sample = work_per_sample

@@ -1,0 +1,183 @@
+"""One comparison, fed a call at a time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits import floats, trees
+from samebits.backends.lineup import Lineup
+from samebits.comparison import answers
+from samebits.comparison.answers import Answer
+from samebits.comparison.court import Court
+from samebits.comparison.judge import Seen
+from samebits.comparison.results import Comparison, Pair, SideResult, Verdict
+from samebits.comparison.tally import Tally, comparable
+from samebits.comparison.witness import Witness, same_observation
+from samebits.inputs.call import Call
+
+
+class Session:
+    def __init__(self, lineup: Lineup, answer: Answer | None, seed: int) -> None:
+        self._lineup, self._answer = lineup, answer
+        self._witnesses = [Witness(backend, lineup) for backend in lineup.backends]
+        self._tallies = {witness: Tally() for witness in self._witnesses[1:]}
+        self._court = Court(lineup.model, seed)
+        self._embeddings: dict[Witness, list[Tensor]] = {witness: [] for witness in self._witnesses}
+        self._nan_samples: list[int] = []
+        self._templates: dict[str, Any] = {}
+        self._saw_a_number = False
+        self.samples = 0
+
+    @property
+    def running(self) -> bool:
+        return any(witness.running for witness in self._witnesses)
+
+    def add(self, call: Call, sizes: Sequence[int] | None = None) -> None:
+        """`sizes` are those of the calls that were joined to make this one."""
+        observed = {witness: witness.observe(call, sizes, self.samples) for witness in self._witnesses}
+        seen = {witness: each for witness, each in observed.items() if each is not None}
+        if not seen:
+            return
+        paths = list(next(iter(seen.values())).outputs)
+        seen = {witness: replace(each, outputs=trees.align(each.outputs, paths)) for witness, each in seen.items()}
+        outputs = [values for each in seen.values() for values in each.outputs.values()]
+        rows = call.samples if all(values.shape[:1] == (call.rows,) for values in outputs) else 1
+        if not self.samples:
+            self._repeat(call, sizes, seen)
+        scores, first = torch.zeros(rows, dtype=torch.float64), seen.get(self._witnesses[0])
+        for witness, tally in self._tallies.items():
+            if first and witness in seen:
+                scores = scores.maximum(tally.add_outputs(first.outputs, seen[witness].outputs, rows))
+                if (first.effects or seen[witness].effects) and witness.backend.runner.writes_inputs:
+                    effects = Tally()
+                    scores = scores.maximum(effects.add_outputs(first.effects, seen[witness].effects, 1))
+                    tally.identical &= effects.identical
+        notable = self._add_nans(call, seen, rows) | self._add_answers(call, seen, rows)
+        if any(each.effects for each in seen.values()):
+            scores, notable = scores.amax(0, keepdim=True), notable.any(0, keepdim=True)
+        self._court.hear(call, seen, scores, notable, self.samples)
+        self.samples += call.samples
+
+    def _repeat(self, call: Call, sizes: Sequence[int] | None, seen: dict[Witness, Seen]) -> None:
+        for witness, first in seen.items():
+            if again := witness.observe(call, sizes, 0):
+                again = replace(again, outputs=trees.align(again.outputs, first.outputs))
+                witness.repeatable = same_observation(first, again)
+                if not witness.repeatable:
+                    self._court.doubt_if_random(call, witness)
+                    self._court.rule(call, {witness: again}, None, 0)
+
+    def _add_nans(self, call: Call, seen: dict[Witness, Seen], rows: int) -> Tensor:
+        """Returns the rows with a NaN or an infinity, where backends may be wrong together."""
+        everywhere, anywhere = torch.ones(rows, dtype=torch.bool), torch.zeros(rows, dtype=torch.bool)
+        for each in seen.values():
+            self._saw_a_number |= any(not values.isnan().all() for values in each.outputs.values())
+            everywhere &= _any_per_row([values.isnan() for values in each.outputs.values()], rows)
+            anywhere |= _any_per_row([~values.isfinite() for values in each.outputs.values()], rows)
+        if everywhere.any():
+            excused = _any_per_row([~values.isfinite().cpu() for values in call.tensors.values()], rows)
+            self._nan_samples += ((everywhere & ~excused).nonzero().flatten() + self.samples).tolist()
+        return anywhere
+
+    def _add_answers(self, call: Call, seen: dict[Witness, Seen], rows: int) -> Tensor:
+        """Returns the rows whose answer changed."""
+        flipped, model = torch.zeros(rows, dtype=torch.bool), next(iter(seen.values())).outputs
+        if self._answer is not None and self._answer.kind == "auto":
+            self._answer = answers.guess_answer(model, rows if call.rows else None)
+        answer, first = self._answer, self._witnesses[0]
+        usable = {witness: each.outputs for witness, each in seen.items() if model and comparable(model, each.outputs)}
+        if answer is None or not usable:
+            return flipped
+        if answer.kind == "neighbours":
+            for witness, outputs in usable.items():
+                self._embeddings[witness].append(answers.embeddings(outputs, rows))
+            return flipped
+        given = {witness: answer.of(each, self._structure(call, each), rows) for witness, each in usable.items()}
+        for witness, each in given.items():
+            if call.labels is not None and rows == call.samples and answer.kind != "integers":
+                right = answer.correct(each, call.labels)
+                witness.right += 0 if right is None else int(right.sum())
+                witness.labelled += 0 if right is None else rows
+            if first in given and witness is not first:
+                flipped |= self._tallies[witness].add_answers(given[first], each, self.samples)
+                if (margins := answer.margin(usable[first], rows)) is not None:
+                    self._tallies[witness].add_margins(margins, *(answers.scores(usable[w]) for w in (first, witness)))
+        return flipped
+
+    def _structure(self, call: Call, outputs: trees.Leaves) -> Any:
+        def structure() -> Any:
+            if call.form not in self._templates:
+                self._templates[call.form] = self._lineup.check_input(call)
+            return trees.rebuild(self._templates[call.form], outputs.values())
+
+        return structure
+
+    def result(self) -> Comparison:
+        first = self._witnesses[0]
+        nearest = {key: answers.nearest_neighbours(torch.cat(each)) for key, each in self._embeddings.items() if each}
+        for witness, tally in self._tallies.items():
+            if first in nearest and witness in nearest and len(nearest[first]) == len(nearest[witness]):
+                tally.add_answers(nearest[first][:, None], nearest[witness][:, None], 0)
+        for witness in self._witnesses:
+            if witness.running and not self._saw_a_number:
+                witness.doubt = witness.doubt or "no output holds a number: return tensors that are not all NaN."
+            if witness.by_answers and self._answer is None:
+                witness.doubt = witness.doubt or "int8 is judged by its answers, and none is known: set answer."
+        sides = {witness: witness.result() for witness in self._witnesses}
+        pairs = [_pair(sides[first], sides[witness], tally) for witness, tally in self._tallies.items()]
+        answer = self._answer.name if self._answer and self._answer.kind != "auto" else None
+        return Comparison(self._lineup.model.name, self.samples, answer, pairs, self._nan_samples, self._notes())
+
+    def _notes(self) -> list[str]:
+        notes = []
+        if self._nan_samples:
+            notes.append(
+                f"Every backend gave NaN from finite inputs on {len(self._nan_samples):,} samples, "
+                f"first on sample {self._nan_samples[0]}."
+            )
+        if 0 < (judged := max(len(witness.errors) for witness in self._witnesses)) < self.samples:
+            notes.append(
+                f"The float64 reference ran on {judged:,} of {self.samples:,} samples: "
+                "those that differed most, the changed ones and a random few."
+            )
+        if self._answer and self._answer.assumed:
+            what = "the argmax of the output" if self._answer.kind == "argmax" else "the integer outputs"
+            notes.append(f"The answer is taken to be {what}; set answer (--answer) if it is not.")
+        if any(judge.lost_input_writes for judge in self._court.judges.values()):
+            notes.append("The model writes to its inputs, and an exported graph does not: do not rely on that write.")
+        for witness in self._witnesses:
+            if witness.by_answers:
+                notes.append(f"{witness.backend.label} is declared int8, so only its answers were judged.")
+            if witness.repeatable is False and not witness.doubt:
+                notes.append(f"{witness.backend.label} gave other bits when it ran the same call again.")
+        return notes
+
+
+def _any_per_row(masks: list[Tensor], rows: int) -> Tensor:
+    found = torch.zeros(rows, dtype=torch.bool)
+    for mask in map(floats.real, masks):
+        if mask.numel():
+            found |= mask.reshape(rows if mask.shape[:1] == (rows,) else 1, -1).any(1)
+    return found
+
+
+def _pair(first: SideResult, second: SideResult, tally: Tally) -> Pair:
+    verdict: Verdict = "identical" if tally.identical else "rounding"
+    if first.fault or second.fault:
+        verdict = "fault"
+    elif first.doubt or second.doubt:
+        verdict = "inconclusive"
+    return Pair(
+        first,
+        second,
+        verdict,
+        tally.flips,
+        tally.flip_rate,
+        tally.at_risk,
+        tally.distances,
+        list(tally.margins),
+        list(tally.differences),
+    )

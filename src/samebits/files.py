@@ -1,0 +1,32 @@
+"""Write files whole or not at all."""
+
+import os
+import secrets
+from pathlib import Path
+
+from samebits.errors import UsageError
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a bad destination before the work that would fill it."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(f"Cannot write {path}: name a file in a folder that you may write to.")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    try:
+        if path.exists() and not path.is_file():
+            # Renaming over a device or a pipe would replace it.
+            path.write_bytes(content)
+            return
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+        try:
+            draft.write_bytes(content)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path} ({error.strerror}): choose another path.") from None

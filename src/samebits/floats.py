@@ -1,0 +1,60 @@
+"""Floating-point formats and distances."""
+
+import torch
+from torch import Tensor
+
+DTYPES = {"f64": torch.float64, "f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+TF32_EPSILON = 2.0**-10
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_option(dtype: torch.dtype) -> str:
+    """How a backend's `dtype=` option spells it."""
+    return next((name for name, each in DTYPES.items() if each == dtype), dtype_name(dtype))
+
+
+def epsilon(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
+def real(values: Tensor) -> Tensor:
+    """A dense, real tensor: a complex one gains a last axis of two."""
+    values = values.to_dense()
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+
+
+def bits(values: Tensor) -> Tensor:
+    """The same memory as integers."""
+    values = real(values)
+    return values.view(_BITS[values.element_size()])
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    return first.dtype == second.dtype and first.shape == second.shape and torch.equal(bits(first), bits(second))
+
+
+def ordinal(values: Tensor) -> Tensor:
+    """Position of each float on its format's number line, as int64, with both zeros at 0."""
+    pattern = bits(values).long()
+    magnitude = pattern & torch.iinfo(_BITS[values.element_size()]).max
+    return torch.where(pattern < 0, -magnitude, magnitude)
+
+
+def ulp_distance(first: Tensor, second: Tensor) -> Tensor:
+    """How many floats lie from one to the other, as float64, counted in the coarser of the two formats."""
+    dtype = max(first.dtype, second.dtype, key=epsilon)
+    start, end = ordinal(first.to(dtype)), ordinal(second.to(dtype))
+    # Across zero, the difference of two float64 ordinals can overflow int64.
+    across_zero = (start < 0) != (end < 0)
+    return torch.where(across_zero, start.double().abs() + end.double().abs(), (start - end).abs().double())
+
+
+def distance(first: Tensor, second: Tensor) -> Tensor:
+    """Absolute difference in float64: 0 between equal infinities or two NaNs, infinite between NaN and a number."""
+    first, second = real(first).double(), real(second).double()
+    agree = (first == second) | (first.isnan() & second.isnan())
+    return (first - second).abs_().nan_to_num_(nan=torch.inf, posinf=torch.inf).masked_fill_(agree, 0.0)

@@ -1,0 +1,1 @@
+"""Load the inputs that users have and stream them as calls."""

@@ -1,0 +1,104 @@
+"""One call of a model, and how to cut and join calls along their samples."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits import trees
+from samebits.errors import UsageError
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """The arguments of `model(*args, **kwargs)`, and optionally the right answer for each sample."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    labels: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "args", (self.args,) if isinstance(self.args, Tensor) else tuple(self.args))
+        object.__setattr__(self, "kwargs", dict(self.kwargs or {}))
+        if self.labels is not None:
+            object.__setattr__(self, "labels", torch.as_tensor(self.labels))
+
+    @cached_property
+    def tensors(self) -> trees.Leaves:
+        """Every tensor argument, by its position or keyword."""
+        return trees.tensors(self.args) | trees.tensors(self.kwargs)
+
+    @cached_property
+    def rows(self) -> int | None:
+        """Length of the first axis that all tensors share, or None if they share none."""
+        lengths = {len(tensor) for tensor in self.tensors.values() if tensor.ndim}
+        return lengths.pop() if len(lengths) == 1 else None
+
+    @property
+    def samples(self) -> int:
+        return 1 if self.rows is None else self.rows
+
+    @cached_property
+    def form(self) -> str:
+        """Equal for calls that differ only in their tensors' values and shapes."""
+        return repr(trees.map_tensors((self.args, self.kwargs), lambda tensor: (tensor.dtype, tensor.ndim)))
+
+    def describe(self) -> str:
+        shapes = [f"{str(each.dtype).removeprefix('torch.')} {tuple(each.shape)}" for each in self.tensors.values()]
+        return ", ".join(shapes) or "no tensors"
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Call":
+        return Call(trees.map_tensors(self.args, change), trees.map_tensors(self.kwargs, change), self.labels)
+
+    def with_tensors(self, values: Iterable[Tensor]) -> "Call":
+        remaining = iter(values)
+        return self.map(lambda _: next(remaining))
+
+    def copy(self) -> "Call":
+        return self.with_tensors(trees.copy_tensors(self.tensors.values()))
+
+    def to(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> "Call":
+        """Move every tensor to `device`, and cast the floating-point ones to `dtype`."""
+        if dtype is None and device is None:
+            return self
+        return self.map(lambda tensor: tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None))
+
+    def take(self, rows: slice | list[int]) -> "Call":
+        part = self.map(lambda tensor: tensor[rows] if tensor.ndim else tensor)
+        return replace(part, labels=None if self.labels is None else self.labels[rows])
+
+    def split(self, sizes: int | Sequence[int]) -> list["Call"]:
+        """Consecutive parts of the given size or sizes. A call without a sample axis stays whole."""
+        if self.rows is None:
+            return [self]
+        parts = torch.arange(self.rows).split(sizes if isinstance(sizes, int) else list(sizes))
+        return [self] if len(parts) == 1 else [self.take(slice(int(part[0]), int(part[-1]) + 1)) for part in parts]
+
+    def joins(self, other: "Call") -> bool:
+        """Whether the two can run as one batch."""
+        if None in (self.rows, other.rows) or self.form != other.form:
+            return False
+        pairs = zip(self.tensors.values(), other.tensors.values(), strict=True)
+        alike = all(a.shape[1:] == b.shape[1:] if a.ndim else torch.equal(a, b) for a, b in pairs)
+        return alike and (self.labels is None) == (other.labels is None)
+
+    def check(self) -> "Call":
+        if self.rows == 0:
+            raise UsageError("The inputs hold no samples: give at least one along the first axis.")
+        if self.labels is not None and self.labels.shape[:1] != (self.samples,):
+            raise UsageError(
+                f"The labels have shape {tuple(self.labels.shape)} for {self.samples} samples: give one for each."
+            )
+        return self
+
+
+def join(calls: Sequence[Call]) -> Call:
+    if len(calls) == 1:
+        return calls[0]
+    columns = zip(*(call.tensors.values() for call in calls), strict=True)
+    joined = calls[0].with_tensors(torch.cat(column) if column[0].ndim else column[0] for column in columns)
+    labels = [call.labels for call in calls if call.labels is not None]
+    return replace(joined, labels=torch.cat(labels) if labels else None)

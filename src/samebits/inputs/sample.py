@@ -1,0 +1,38 @@
+"""What every file reader yields, and what it needs to know about the model."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from PIL.Image import Image
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One sample as stored, before the model's preprocessing. No tensor has a batch axis."""
+
+    name: str
+    values: dict[str, Tensor]
+    """By keyword. The keys "0", "1", ... are positional arguments."""
+    label: Tensor | None = None
+    alone: bool = False
+    """A saved chimera, which holds only at batch size 1."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file or folder of samples, read on demand."""
+
+    count: int
+    read: Callable[[], Iterator[Sample]]
+
+
+@dataclass(frozen=True)
+class ImageNeeds:
+    """What a model expects of a picture."""
+
+    channels: int | None = None
+    fit: Callable[[Image], Tensor] | None = None
+    """The model's own resize and crop, giving uint8 (channels, height, width)."""
+    size: tuple[int, ...] | None = None
+    """The shape that `fit` gives. An array that has it already is left as it is."""

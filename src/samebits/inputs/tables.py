@@ -1,0 +1,44 @@
+"""Read a CSV table as spreadsheets and people save it."""
+
+import csv
+import io
+from collections.abc import Collection
+from pathlib import Path
+
+from samebits.errors import UsageError
+
+MAX_TEXT_BYTES = 256 * 2**20
+
+
+def read_text(path: Path) -> str:
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise UsageError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB: split it.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise UsageError(f"{path} is not UTF-8 text: save it again with that encoding.")
+    return text
+
+
+def read_table(path: Path, columns: Collection[str]) -> list[tuple[int, dict[str, str]]]:
+    """Line number and cells of each row under the first row that names all `columns`, in any letter case."""
+    text = read_text(path)
+    try:
+        for delimiter in ",;\t|":
+            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+            headers = ([cell.strip().lower() for cell in row] for row in reader)
+            header = next((names for names in headers if set(columns) <= set(names)), None)
+            if header is None:
+                continue
+            rows = []
+            for row in reader:
+                if any(cell.strip() for cell in row[len(header) :]):
+                    raise UsageError(f"Line {reader.line_num} of {path} has more cells than the header: quote them.")
+                if any(cell.strip() for cell in row):
+                    rows.append((reader.line_num, dict(zip(header, row + [""] * len(header), strict=False))))
+            return rows
+    except csv.Error as error:
+        raise UsageError(f"Cannot read {path} as CSV ({error}): save it again as CSV.") from None
+    raise UsageError(f"{path} has no header row: add one that names the columns {' and '.join(columns)}.")

@@ -1,0 +1,1 @@
+"""Load the models that users have."""

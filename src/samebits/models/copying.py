@@ -1,0 +1,90 @@
+"""Private copies of a model, so that no backend can change the caller's or another backend's."""
+
+import copy
+import hashlib
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samebits import floats
+
+
+class Function(nn.Module):
+    """A plain callable as a module. The modules and tensors that it closes over become its own."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+        self.captured = nn.ModuleDict()
+        for name, value in _captured(function).items():
+            if isinstance(value, nn.Module):
+                self.captured[f"{name}_"] = value
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Function":
+        twins = {name: copy.deepcopy(value, memo) for name, value in _captured(self.function).items()}
+        return Function(_rebound(self.function, twins))
+
+
+def _captured(function: Callable[..., Any]) -> dict[str, Any]:
+    if inspect.ismethod(function):
+        return {"self": function.__self__} if isinstance(function.__self__, nn.Module) else {}
+    if not inspect.isfunction(function):
+        return {}
+    seen = inspect.getclosurevars(function)
+    names = {**seen.globals, **seen.nonlocals}
+    return {name: value for name, value in names.items() if isinstance(value, nn.Module) or _is_data(value)}
+
+
+def _is_data(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_leaf
+
+
+def _rebound(function: Any, twins: dict[str, Any]) -> Callable[..., Any]:
+    if not twins:
+        return function  # type: ignore[no-any-return]
+    if inspect.ismethod(function):
+        return types.MethodType(function.__func__, twins["self"])
+    free = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    cells = tuple(types.CellType(twins[name]) if name in twins else cell for name, cell in free.items())
+    replaced = {name: twin for name, twin in twins.items() if name not in free}
+    scope = {**function.__globals__, **replaced} if replaced else function.__globals__
+    twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def signature_of(module: nn.Module) -> Callable[..., Any]:
+    """The function whose parameters are the model's."""
+    return module.function if isinstance(module, Function) else module.forward
+
+
+def private_copy(module: nn.Module, dtype: torch.dtype | None = None, device: torch.device | None = None) -> nn.Module:
+    """A deep copy, cast as a user would cast it. Attributes that cannot be copied, such as locks, are shared."""
+    try:
+        twin = copy.deepcopy(module)
+    except (TypeError, RuntimeError):
+        shared = {}
+        for value in (value for part in module.modules() for key, value in vars(part).items() if key != "_modules"):
+            try:
+                copy.deepcopy(value, {id(part): part for part in module.modules()})
+            except (TypeError, RuntimeError):
+                shared[id(value)] = value
+        twin = copy.deepcopy(module, shared)
+    if dtype is not None or device is not None:
+        twin.to(device=device, dtype=dtype)
+    return twin
+
+
+def weights_digest(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(floats.bits(tensor.detach().to_dense().cpu().reshape(-1)).contiguous().numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,68 @@
+"""Turn a MODEL string, a module or a callable into a `Model`."""
+
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from samebits import ambient, progress
+from samebits.errors import SamebitsError, UsageError, brief
+from samebits.inputs.sample import ImageNeeds
+from samebits.models import hub
+from samebits.models.copying import Function
+from samebits.models.importing import import_object
+from samebits.models.model import Model
+
+ModelLike = Model | Callable[..., Any] | str | os.PathLike[str]
+
+
+def load_model(model: ModelLike) -> Model:
+    """Load a MODEL string once, to use it in several checks. Modules and callables are taken as they are."""
+    if isinstance(model, Model):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        return _wrap(model)
+    spec = os.fspath(model)
+    # A fixed seed gives a randomly initialised model the same weights in every process.
+    with progress.task(f"Loading {spec}"), ambient.seeded(0):
+        try:
+            return _load(spec)
+        except SamebitsError:
+            raise
+        except Exception as error:
+            raise UsageError(f"Cannot load {spec} ({brief(error)}): check its name and that it loads.") from None
+
+
+def _load(spec: str) -> Model:
+    if spec.startswith("timm:"):
+        return hub.load_timm(spec)
+    if spec.startswith("hf:") or hub.is_hf_folder(spec):
+        return hub.load_hf(spec)
+    if ":" not in spec:
+        raise UsageError(
+            f"{spec!r} is not a model: write file.py:name, package.module:name, timm:NAME, hf:ORG/NAME, "
+            "or the path of a Hugging Face folder."
+        )
+    found = built(import_object(spec))
+    return replace(found if isinstance(found, Model) else _wrap(found), name=spec, source=spec)
+
+
+def built(found: Any) -> Any:
+    """What a class or a function without required parameters returns. Anything else is the thing itself."""
+    if isinstance(found, nn.Module) or not (inspect.isfunction(found) or inspect.isclass(found)):
+        return found
+    parameters = inspect.signature(found).parameters.values()
+    takes_inputs = any(each.default is each.empty for each in parameters)
+    return found if takes_inputs and not inspect.isclass(found) else found()
+
+
+def _wrap(model: object) -> Model:
+    if not callable(model):
+        raise UsageError(f"A {type(model).__name__} is not a model: give an nn.Module or a callable.")
+    module = model if isinstance(model, nn.Module) else Function(model)
+    first = next((part for part in module.modules() if list(part.parameters(recurse=False))), None)
+    channels = first.in_channels if isinstance(first, nn.Conv2d) and first.in_channels in (1, 3) else None
+    return Model(module, getattr(model, "__name__", type(model).__name__), needs=ImageNeeds(channels))

@@ -1,0 +1,1 @@
+"""Render results. Nothing here computes one."""

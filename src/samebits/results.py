@@ -1,0 +1,55 @@
+"""What all results share: their JSON form, and rates with confidence intervals."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Rate:
+    """`count` of `total`, with the exact (Clopper-Pearson) 95% interval of the share."""
+
+    count: int
+    total: int
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, count: int, total: int) -> "Rate":
+        from scipy.special import betaincinv
+
+        low = float(betaincinv(count, total - count + 1, 0.025)) if count else 0.0
+        high = float(betaincinv(count + 1, total - count, 0.975)) if count < total else 1.0
+        return cls(count, total, low, high)
+
+    @property
+    def share(self) -> float:
+        return self.count / self.total if self.total else 0.0
+
+    def __str__(self) -> str:
+        return f"{self.count:,} of {self.total:,} ({self.share:.1%}; 95% interval {self.low:.1%} to {self.high:.1%})"
+
+
+def plain(value: Any) -> Any:
+    """Strict JSON values. NaN and the infinities become strings. Fields marked `json=False` are left out."""
+    if dataclasses.is_dataclass(value):
+        fields = (field for field in dataclasses.fields(value) if field.metadata.get("json", True))
+        return {field.name: plain(getattr(value, field.name)) for field in fields}
+    if isinstance(value, dict):
+        return {str(key): plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    if isinstance(value, Tensor):
+        return value.tolist()
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def document(kind: str, **content: Any) -> dict[str, Any]:
+    """The top level of a JSON report, which always has the same few keys."""
+    head = {"schema": SCHEMA_VERSION, "kind": kind, "verdict": None, "flips": [], "chimeras": [], "module": None}
+    return head | plain(content)  # type: ignore[no-any-return]
