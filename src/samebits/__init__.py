@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from samebits.backends.runner import Evidence as Evidence
     from samebits.backends.runner import Runner as Runner
     from samebits.backends.running import run as run
+    from samebits.chimeras.domain import Domain as Domain
+    from samebits.chimeras.results import Chimera as Chimera
+    from samebits.chimeras.results import Search as Search
+    from samebits.chimeras.searching import search as search
     from samebits.comparison.comparing import assert_same as assert_same
     from samebits.comparison.comparing import compare as compare
     from samebits.comparison.results import Comparison as Comparison
@@ -25,6 +29,9 @@ _HOMES = {
     "backends.backend": ("Backend", "list_backends"),
     "backends.runner": ("Evidence", "Runner"),
     "backends.running": ("run",),
+    "chimeras.domain": ("Domain",),
+    "chimeras.results": ("Chimera", "Search"),
+    "chimeras.searching": ("search",),
     "comparison.comparing": ("assert_same", "compare"),
     "comparison.results": ("Comparison",),
     "errors": ("CannotRun", "Crashed", "SamebitsError", "UsageError"),

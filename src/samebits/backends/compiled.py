@@ -34,6 +34,7 @@ def _entry(module: nn.Module) -> Callable[..., tuple[Any, bool]]:
 
 class Inductor(Eager):
     summary = "torch.compile with its default compiler"
+    is_eager = False
     compiler: ClassVar[str] = "inductor"
     accepts: ClassVar[dict[str, Parser]] = Eager.accepts | {
         "dynamic": parse.switch,

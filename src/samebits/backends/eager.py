@@ -17,6 +17,8 @@ from samebits.models.model import main_device
 
 class Eager(Runner):
     summary = "PyTorch, operator by operator"
+    is_eager: ClassVar[bool] = True
+    """Whether calling `module` under `running()` is this backend, so that it has gradients of its own."""
     accepts: ClassVar[dict[str, Parser]] = parse.COMMON | {
         "grad": parse.switch,
         "tf32": parse.switch,

@@ -52,8 +52,7 @@ class Lineup:
 
     def calls(self, inputs: object, limit: int | None) -> tuple[Iterator[Call], int | None]:
         """The first `limit` samples of a path or of Python inputs, and their number if it is known."""
-        if limit is not None and limit < 1:
-            raise UsageError(f"A limit of {limit} leaves no samples: give 1 or more.")
+        check_limit(limit)
         if isinstance(inputs, str | os.PathLike):
             source = open_source(Path(inputs), self.model.needs, limit)
             return batches(source.read(), self.model.prepare, BATCH), source.count
@@ -62,6 +61,11 @@ class Lineup:
     def close(self) -> None:
         for child in self._children.values():
             child.close()
+
+
+def check_limit(limit: int | None) -> None:
+    if limit is not None and limit < 1:
+        raise UsageError(f"A limit of {limit} leaves no samples: give 1 or more.")
 
 
 def _first(calls: Iterator[Call], limit: int | None) -> Iterator[Call]:

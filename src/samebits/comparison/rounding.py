@@ -23,7 +23,7 @@ _STEPWISE = (
 )
 _ALONG_AXIS = {"_softmax", "_log_softmax", "_safe_softmax", "cumsum", "cumprod", "logcumsumexp"}
 # Vector libraries compute these to an absolute error, which is many ULP where the result is near zero.
-_ABSOLUTE = {"sigmoid", "tanh", "erf", "sin", "cos", "elu", "celu", "selu", "softplus"}
+_ABSOLUTE = {"sigmoid", "tanh", "erf", "sin", "cos", "elu", "celu", "selu", "softplus", "_log_softmax", "logsumexp"}
 _ABSOLUTE_TIMES_INPUT = {"gelu", "silu", "mish"}
 _SELECTING = {"argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "cummax", "cummin"}
 _STORED = 0.29
@@ -88,15 +88,14 @@ class Rounding(Widening):
         if not simple:
             for place in operation.floats:
                 # Noise on one value that a whole channel shares would add up as no rounding does.
-                shared = place and values[place].numel() < values[0].numel()
+                shared = values[place].numel() < values[operation.floats[0]].numel()
                 values[place] = self._shaken(values[place], stored if shared else size)
         results = operation.run(values) if constants or not simple else exact
         if name in _SUMS:
             size += inner * _stagnation(values[0], _length(operation, values, exact[0]))
         results = [self._shaken(each, size) if is_float(each) else each for each in results]
-        if name in _ABSOLUTE or name in _ABSOLUTE_TIMES_INPUT:
-            scale = values[0].abs().clamp(max=8) if name in _ABSOLUTE_TIMES_INPUT else 1
-            blurred = results[0] + self._noise(results[0]) * (inner / 2 * scale)
+        if (scale := _absolute_error(name, values[0])) is not None:
+            blurred = results[0] + self._noise(results[0]) * (inner * scale)
             results[0] = blurred.abs() if name in ("sigmoid", "softplus") else blurred
         return results
 
@@ -160,10 +159,20 @@ def _length(operation: Operation, values: list[Any], result: Tensor) -> float:
 
 def _growth(operation: Operation, values: list[Any], result: Tensor) -> float:
     """An honest kernel's error in epsilons. A sum may run in one line, where it grows as the root of the length."""
-    if operation.name.startswith(("upsample", "_upsample", "grid_sampler")):
-        # Coordinates are rounded, and their error grows with the image.
-        return 1 + max(values[0].shape[2:]) / 4  # type: ignore[no-any-return]
     return 0.85 + 0.15 * math.sqrt(_length(operation, values, result))
+
+
+def _absolute_error(name: str, data: Tensor) -> Tensor | float | None:
+    """In epsilons, the part of an operator's error that does not shrink with its result."""
+    if name in _ABSOLUTE:
+        return 1.0
+    if name in _ABSOLUTE_TIMES_INPUT:
+        return data.abs().clamp(max=8)
+    if name.startswith(("upsample", "_upsample", "grid_sampler")):
+        # Coordinates are rounded, and their error grows with the image.
+        typical = data.nan_to_num(0, 0, 0).square().mean(tuple(range(2, data.ndim)), keepdim=True).sqrt()
+        return typical * max(data.shape[2:]) / 2
+    return None
 
 
 def _stagnation(terms: Tensor, length: float) -> float:

@@ -1,0 +1,92 @@
+"""What `search` returns."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from samebits.backends.runner import Evidence
+from samebits.results import Rate, document, plain
+
+
+@dataclass(frozen=True, eq=False)
+class Chimera:
+    """A valid input on which every backend gives another answer."""
+
+    index: int
+    name: str
+    input: Tensor
+    """In the shape and dtype of one sample."""
+    original: Tensor = field(metadata={"json": False})
+    answers: dict[str, int]
+    change: float
+    """The largest change to one pixel or feature, in the sample's own units."""
+    passes: int
+    """Forward and backward passes spent on it."""
+
+
+@dataclass(frozen=True)
+class Search:
+    model: str
+    method: str
+    target: str
+    backends: dict[str, Evidence | None]
+    searched: int
+    skipped: int
+    """Samples that the time budget did not reach."""
+    chimeras: list[Chimera]
+    differed: bool
+    """Whether the backends gave different scores on any input that was tried."""
+    seconds: float
+    verdict: Literal["fault", "inconclusive"] | None = None
+    """Set only if a backend crashed or did not really run."""
+    problem: str | None = None
+    classes: tuple[str, ...] = field(default=(), metadata={"json": False})
+
+    @property
+    def rate(self) -> Rate:
+        return Rate.of(len(self.chimeras), self.searched)
+
+    @property
+    def median_change(self) -> float | None:
+        return statistics.median(each.change for each in self.chimeras) if self.chimeras else None
+
+    @property
+    def findings(self) -> set[str]:
+        return {name for name, found in {"fault": self.verdict == "fault", "chimeras": self.chimeras}.items() if found}
+
+    def class_name(self, label: int) -> str:
+        return f"{self.classes[label]} ({label})" if label < len(self.classes) else str(label)
+
+    @property
+    def summary(self) -> str:
+        both = " and ".join(self.backends)
+        if self.verdict:
+            return f"{self.verdict.capitalize()}: {self.problem}"
+        if self.chimeras:
+            return (
+                f"Chimeras: valid inputs split {both} near {len(self.chimeras):,} of {self.searched:,} samples, "
+                f"with a median largest change of {self.median_change:.3g}."
+            )
+        if not self.differed:
+            return f"No chimera: {both} gave the same scores on every input tried near {self.searched:,} samples."
+        return f"No chimera was found near {self.searched:,} samples, but {both} differ, so some may exist."
+
+    @property
+    def next_step(self) -> str:
+        if self.verdict:
+            return "Remove the cause above and search again."
+        if self.chimeras:
+            return (
+                "Nearly every healthy model has chimeras. If strangers choose your inputs, "
+                "validate and serve on one backend, or refuse answers whose margin is tiny."
+            )
+        return "Search more samples for a firmer result." if self.differed else "Nothing to fix on this machine."
+
+    def __str__(self) -> str:
+        skipped = [f"The time budget left {self.skipped:,} samples unsearched."] if self.skipped else []
+        return "\n".join([self.summary, *skipped, f"Next: {self.next_step}"])
+
+    def to_dict(self) -> dict[str, Any]:
+        return document("search", **plain(self), rate=self.rate, summary=self.summary, next_step=self.next_step)

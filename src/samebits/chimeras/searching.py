@@ -1,0 +1,198 @@
+"""`search`: give each sample to a method, and keep only what `Hunt.confirm` passes."""
+
+import itertools
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samebits import progress
+from samebits.backends.backend import BackendLike
+from samebits.backends.lineup import TIMEOUT, Lineup, check_limit, line_up
+from samebits.chimeras.arena import Arena, Hunt, Spent
+from samebits.chimeras.domain import Domain, Point, Space
+from samebits.chimeras.lattice import lattice
+from samebits.chimeras.results import Chimera, Search
+from samebits.comparison.answers import Answer, AnswerLike, parse_answer
+from samebits.errors import CannotRun, Crashed, UsageError
+from samebits.inputs.loading import open_source
+from samebits.inputs.sample import Sample, Source
+from samebits.models.loading import ModelLike
+from samebits.models.model import Model
+
+Method = Callable[[Hunt], Iterator[Point]]
+METHODS: dict[str, Method] = {"lattice": lattice}
+TARGETS = ("nearest", "random")
+PASSES = 2000
+"""For each sample and pair of backends. The paper's methods have their own numbers of steps."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to search."""
+
+    method: str | Method = "lattice"
+    target: str = "nearest"
+    domain: Domain = field(default_factory=Domain)
+    answer: AnswerLike = "auto"
+    passes: int | None = None
+    budget: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if isinstance(self.method, str) and self.method not in METHODS:
+            raise UsageError(f"There is no search method {self.method!r}: choose from {', '.join(METHODS)}.")
+        if self.target not in TARGETS:
+            raise UsageError(f"There is no target {self.target!r}: choose {' or '.join(TARGETS)}.")
+        if self.seed < 0 or any(not each > 0 for each in (self.passes, self.budget) if each is not None):
+            raise UsageError("The seed is negative, or the passes or the budget are not above zero: correct that.")
+
+    @property
+    def rule(self) -> Answer:
+        answer = parse_answer(self.answer)
+        if answer is None or answer.kind not in ("auto", "argmax", "threshold"):
+            raise UsageError("The search splits a top class or a threshold: set answer to argmax or threshold:T.")
+        return answer
+
+
+def search(
+    model: ModelLike,
+    images: object,
+    on: Iterable[BackendLike],
+    *,
+    method: str | Method = "lattice",
+    target: str = "nearest",
+    seed: int = 0,
+    preprocess: Callable[[Tensor], Tensor] | None = None,
+    labels: Any = None,
+    domain: Domain | None = None,
+    answer: AnswerLike = "auto",
+    limit: int | None = None,
+    passes: int | None = None,
+    budget: float | None = None,
+    isolate: bool = False,
+    timeout: float = TIMEOUT,
+) -> Search:
+    """Find, near each sample, a valid input on which every backend gives another answer.
+
+    `images` is a path, or a tensor with samples first. The model receives `preprocess(images.float() / 255)` for
+    uint8, likewise for uint16, and floats as they are. `passes` limits the work on one sample; `budget`, in
+    seconds, limits the whole search.
+    """
+    plan = Plan(method, target, domain or Domain(), answer, passes, budget, seed)
+    with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:
+        if preprocess is not None:
+            lineup.model = replace(lineup.model, preprocess=preprocess)
+        return search_lineup(lineup, open_samples(images, labels, lineup.model, limit), plan)
+
+
+def open_samples(images: object, labels: Any, model: Model, limit: int | None) -> Source:
+    check_limit(limit)
+    if isinstance(images, str | os.PathLike):
+        return open_source(Path(images), model.needs, limit)
+    if not isinstance(images, Tensor | np.ndarray) or images.ndim < 2 or not len(images):
+        raise UsageError("The search needs samples: give a path, or a tensor with one or more on its first axis.")
+    if labels is not None and len(labels) != len(images):
+        raise UsageError(f"There are {len(labels)} labels for {len(images)} samples: give one for each.")
+    values = torch.tensor(images[:limit]) if isinstance(images, np.ndarray) else images[:limit].detach().cpu()
+
+    def read() -> Iterator[Sample]:
+        for index, each in enumerate(values):
+            label = None if labels is None else torch.as_tensor(labels[index])
+            yield Sample(f"row {index}", {"0": each.clone(memory_format=torch.contiguous_format)}, label)
+
+    return Source(len(values), read)
+
+
+def search_lineup(lineup: Lineup, source: Source, plan: Plan, first_index: int = 0) -> Search:
+    start, arena, chimeras, searched = time.monotonic(), None, [], 0
+    deadline = start + (plan.budget or math.inf)
+    verdict: Any = None
+    problem = None
+    try:
+        with progress.task("Searching", source.count) as advance:
+            for index, sample in enumerate(source.read(), first_index):
+                arena = arena or Arena(lineup, _only_tensor(sample), plan.rule)
+                chimera = _hunt(arena, index, sample, source, plan, deadline)
+                if chimera is None and time.monotonic() > deadline:
+                    break
+                chimeras += [chimera] if chimera else []
+                searched += 1
+                advance(1)
+                if searched == 1 and arena.fallback():
+                    break
+        problem = arena.fallback() if arena else None
+        if not (problem or searched):
+            problem = "the time budget ran out on the first sample: raise it."
+        verdict = "inconclusive" if problem else None
+    except CannotRun as error:
+        verdict, problem = "inconclusive", str(error)
+    except Crashed as error:
+        culprit = arena.labels[arena.current] if arena else "a backend"
+        verdict, problem = "fault", f"{culprit} has a crash while running: {error}."
+    evidence = {side.backend.label: side.evidence() for side in arena.sides} if arena else {}
+    return Search(
+        lineup.model.name,
+        plan.method if isinstance(plan.method, str) else getattr(plan.method, "__name__", "custom"),
+        plan.target,
+        {backend.label: evidence.get(backend.label) for backend in lineup.backends},
+        searched,
+        0 if verdict else source.count - searched,
+        chimeras,
+        bool(arena and arena.differed),
+        time.monotonic() - start,
+        verdict,
+        problem,
+        lineup.model.classes,
+    )
+
+
+def _only_tensor(sample: Sample) -> Tensor:
+    if list(sample.values) != ["0"]:
+        raise UsageError(f"The search changes one tensor, and the inputs have {len(sample.values)}: give it one.")
+    return sample.values["0"]
+
+
+def _hunt(arena: Arena, index: int, sample: Sample, source: Source, plan: Plan, deadline: float) -> Chimera | None:
+    values, count = _only_tensor(sample), len(arena.sides)
+    method = METHODS[plan.method] if isinstance(plan.method, str) else plan.method
+
+    def others() -> Iterator[Tensor]:
+        candidates = map(_only_tensor, itertools.islice(source.read(), 256))
+        return (each for each in candidates if each.shape == values.shape)
+
+    # Each sample has its own generator, so that its result does not depend on which others are searched.
+    rng = np.random.default_rng([plan.seed, index])
+    passes = plan.passes or (PASSES * math.comb(count, 2) ** 2 if method is lattice else math.inf)
+    hunt = Hunt(arena, index, sample.name, Space(values, plan.domain, arena.model), (), rng, others, passes, deadline)
+    try:
+        scores = hunt.scores(hunt.space.start)
+        if hunt.splits(scores) and (chimera := hunt.confirm(hunt.space.start)):
+            return chimera
+        if not np.array_equal(scores[0], again := hunt.scores(hunt.space.start, [0])[0], equal_nan=True):
+            _refuse_if_random(scores[0], again)
+        hunt.classes = _classes(scores[0], sample.label, plan.target, count, rng)
+        return next(filter(None, map(hunt.confirm, method(hunt))), None)
+    except Spent:
+        return None
+
+
+def _refuse_if_random(first: Point, second: Point) -> None:
+    """A GPU may sum in another order each time. Anything larger would make chimeras out of chance."""
+    if not np.abs(first - second).max() <= 1e-4 * np.abs(first).max():
+        raise CannotRun("the model gives other outputs from run to run: call model.eval().")
+
+
+def _classes(scores: Point, label: Tensor | None, target: str, count: int, rng: np.random.Generator) -> list[int]:
+    ranked = np.argsort(-scores, kind="stable").tolist()
+    if target == "nearest":
+        return ranked[:count]  # type: ignore[no-any-return]
+    own = int(label) if label is not None and label.numel() == 1 and 0 <= label < len(scores) else ranked[0]
+    return [own, *rng.choice(np.delete(np.arange(len(scores)), own), count - 1, replace=False).tolist()]
