@@ -10,12 +10,18 @@ if TYPE_CHECKING:
     from samebits.backends.runner import Runner as Runner
     from samebits.backends.running import run as run
     from samebits.chimeras.domain import Domain as Domain
+    from samebits.chimeras.pocket_analysis import pockets as pockets
     from samebits.chimeras.results import Chimera as Chimera
+    from samebits.chimeras.results import Pockets as Pockets
     from samebits.chimeras.results import Search as Search
+    from samebits.chimeras.saving import save_chimeras as save_chimeras
     from samebits.chimeras.searching import search as search
+    from samebits.chimeras.tug_of_war import TugOfWar as TugOfWar
     from samebits.comparison.comparing import assert_same as assert_same
     from samebits.comparison.comparing import compare as compare
     from samebits.comparison.results import Comparison as Comparison
+    from samebits.defences.adversarial import adversarial_training as adversarial_training
+    from samebits.defences.noise import keyed_noise as keyed_noise
     from samebits.errors import CannotRun as CannotRun
     from samebits.errors import Crashed as Crashed
     from samebits.errors import SamebitsError as SamebitsError
@@ -23,6 +29,10 @@ if TYPE_CHECKING:
     from samebits.inputs.call import Call as Call
     from samebits.models.loading import load_model as load_model
     from samebits.models.model import Model as Model
+    from samebits.reports.writing import write_html as write_html
+    from samebits.reports.writing import write_json as write_json
+    from samebits.workflows.auditing import Audit as Audit
+    from samebits.workflows.auditing import audit as audit
 
 # Names load on first use, so that `samebits --help` does not wait for PyTorch.
 _HOMES = {
@@ -30,10 +40,17 @@ _HOMES = {
     "backends.runner": ("Evidence", "Runner"),
     "backends.running": ("run",),
     "chimeras.domain": ("Domain",),
-    "chimeras.results": ("Chimera", "Search"),
+    "chimeras.results": ("Chimera", "Pockets", "Search"),
     "chimeras.searching": ("search",),
     "comparison.comparing": ("assert_same", "compare"),
     "comparison.results": ("Comparison",),
+    "chimeras.pocket_analysis": ("pockets",),
+    "chimeras.tug_of_war": ("TugOfWar",),
+    "defences.noise": ("keyed_noise",),
+    "defences.adversarial": ("adversarial_training",),
+    "workflows.auditing": ("Audit", "audit"),
+    "chimeras.saving": ("save_chimeras",),
+    "reports.writing": ("write_html", "write_json"),
     "errors": ("CannotRun", "Crashed", "SamebitsError", "UsageError"),
     "inputs.call": ("Call",),
     "models.loading": ("load_model",),

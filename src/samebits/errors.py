@@ -39,3 +39,8 @@ def optional_module(name: str, extra: str) -> ModuleType:
         return importlib.import_module(name)
     except ImportError as error:
         raise UsageError(f"This needs {name}, which did not import ({error}): {install_hint(extra)}.") from None
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a file's name cannot steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

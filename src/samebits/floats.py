@@ -58,3 +58,16 @@ def distance(first: Tensor, second: Tensor) -> Tensor:
     first, second = real(first).double(), real(second).double()
     agree = (first == second) | (first.isnan() & second.isnan())
     return (first - second).abs_().nan_to_num_(nan=torch.inf, posinf=torch.inf).masked_fill_(agree, 0.0)
+
+
+def input_spacing(batch: Tensor) -> Tensor:
+    """One float32 ULP at each element of each sample, but no less than at 1/256 of that sample's largest magnitude.
+
+    The true ULP at zero is 1e-45, which would leave a black pixel unmoved. An all-zero sample counts as having
+    a largest magnitude of 1.
+    """
+    size = batch.float().abs().nan_to_num(0, 0).reshape(len(batch), -1)
+    largest = size.amax(1, keepdim=True)
+    size = size.maximum(largest.masked_fill(largest == 0, 1) / 256)
+    power_of_two = (bits(size) & 0x7F800000).view(torch.float32)
+    return (power_of_two * epsilon(torch.float32)).view(batch.shape)

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
+from samebits.errors import printable
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -35,6 +37,7 @@ def _bars() -> "Progress":
 @contextmanager
 def task(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Show a piece of work while the block runs. Call the yielded function with each amount done."""
+    description = printable(description)
     if not sys.stderr.isatty():
         yield _logged(description, total)
         return

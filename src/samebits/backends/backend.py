@@ -109,7 +109,9 @@ def parse_backends(on: BackendLike | Iterable[BackendLike], at_least: int) -> li
     """Each with a label of its own, so that the same backend can be compared with itself."""
     backends = [Backend.parse(each) for each in ([on] if isinstance(on, str | Backend) else on)]
     if len(backends) < at_least:
-        raise UsageError(f"This takes at least {at_least} backends: name the one you validated, then the one you serve.")
+        raise UsageError(
+            f"This takes at least {at_least} backends: name the one you validated, then the one you serve."
+        )
     labels = [backend.label for backend in backends]
     return [
         replace(backend, label=f"{backend.label} #{place + 1}") if backend.label in labels[:place] else backend

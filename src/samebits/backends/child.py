@@ -69,7 +69,9 @@ class ChildSide:
             ) from None
         digest = self._ask("open", content, example.copy(), setup=f"Starting {self.backend.label}")
         if digest != weights_digest(model.module):
-            raise UsageError(f"{model.name} has other weights each time it is built: load them from a file or seed them.")
+            raise UsageError(
+                f"{model.name} has other weights each time it is built: load them from a file or seed them."
+            )
 
     def observe(self, call: Call, sizes: Sequence[int] | None = None) -> Observation:
         observation: Observation = self._ask("observe", call.copy(), sizes)

@@ -131,7 +131,9 @@ class Exported(Runner):
         size = fixed.pop() if len(fixed) == 1 else None
         if size is None or call.rows is None or not all(port.fits(feed[port.name], 1) for port in graph.ports):
             wanted = ", ".join(f"{port.name} {port.shape}" for port in graph.ports)
-            raise UsageError(f"{self.options['file']} takes {wanted}, not {call.describe()}: give inputs of that shape.")
+            raise UsageError(
+                f"{self.options['file']} takes {wanted}, not {call.describe()}: give inputs of that shape."
+            )
         # A file with a fixed batch size gets that many samples at a time, the last ones padded with repeats.
         chunks = (torch.arange(-(-call.rows // size) * size) % call.rows).split(size)
         parts = [graph.run({name: each[rows] if each.ndim else each for name, each in feed.items()}) for rows in chunks]

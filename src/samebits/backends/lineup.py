@@ -1,5 +1,6 @@
 """A model and the backends that a check runs it on."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -40,6 +41,12 @@ class Lineup:
             self.start_child(backend, self.model.source)
         self._children[backend].open(self.model, example)
         return self._children[backend]
+
+    def only(self, backends: list[Backend]) -> "Lineup":
+        """Some of the backends, with the same child processes."""
+        part = copy.copy(self)
+        part.backends = backends
+        return part
 
     def check_input(self, call: Call) -> Any:
         """Run the model as given. If even that fails, no backend is to blame."""

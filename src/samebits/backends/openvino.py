@@ -78,7 +78,9 @@ class OpenVino(Exported):
         try:
             return self._compile(self._core.read_model(self.options["file"]))
         except RuntimeError as error:
-            raise UsageError(f"OpenVINO cannot load {self.options['file']} ({brief(error)}): export it again.") from None
+            raise UsageError(
+                f"OpenVINO cannot load {self.options['file']} ({brief(error)}): export it again."
+            ) from None
 
     def _compile(self, model: Any) -> Graph:
         config = {}

@@ -15,15 +15,13 @@ from samebits.backends.eager import Eager
 from samebits.backends.lineup import Lineup
 from samebits.backends.side import LocalSide, Side
 from samebits.chimeras.domain import Point, Space
+from samebits.chimeras.objectives import Objectives
 from samebits.chimeras.results import Chimera
 from samebits.comparison import answers
 from samebits.comparison.answers import Answer
 from samebits.errors import CannotRun, Crashed, UsageError, brief
 from samebits.inputs.call import Call
 from samebits.models.copying import private_copy
-
-Objectives = Callable[[Tensor], Tensor]
-"""From one sample's class scores to the values whose gradients are wanted."""
 
 
 class Spent(Exception):
@@ -44,6 +42,15 @@ class Arena:
         self._guide_dtype = torch.float64 if self.model.dtype == torch.float64 else torch.float32
         self._guide = private_copy(self.model.module, self._guide_dtype).requires_grad_(False)
         self.sides: list[Side] = [lineup.open(backend, call) for backend in lineup.backends]
+        self._own = {
+            index: (side, side.runner)
+            for index, side in enumerate(self.sides)
+            if isinstance(side, LocalSide) and isinstance(side.runner, Eager) and side.runner.is_eager
+            if "batch" not in side.backend.options
+        }
+        for _, runner in self._own.values():
+            runner.module.requires_grad_(runner.options.get("grad", False))
+        self.has_own_gradients = len(self._own) == len(self.sides)
         self.current = 0
         """The backend that was asked last, and so the one to blame for an error."""
         self.differed = False
@@ -53,7 +60,12 @@ class Arena:
         values = answers.scores(found) if found else torch.empty(0)
         if self._answer.kind == "threshold" and values.ndim and values[0].numel() == 1:
             return torch.cat([values.new_full((1,), self._answer.value), values[0].reshape(1)])
-        if self._answer.kind == "threshold" or values.ndim != 2 or values.shape[1] < 2 or not values.is_floating_point():
+        if (
+            self._answer.kind == "threshold"
+            or values.ndim != 2
+            or values.shape[1] < 2
+            or not values.is_floating_point()
+        ):
             raise UsageError(
                 f"The search needs class scores of shape (samples, classes), or one score with answer threshold:T, "
                 f"and the model gives {tuple(values.shape)}: return its logits."
@@ -70,14 +82,15 @@ class Arena:
             raise Crashed(f"it gave {len(scores)} scores for {self.classes} classes")
         return scores
 
-    def differentiable(self, index: int | None) -> tuple[Callable[[Tensor], Tensor], Callable[[], AbstractContextManager[Any]]]:
+    def differentiable(
+        self, index: int | None
+    ) -> tuple[Callable[[Tensor], Tensor], Callable[[], AbstractContextManager[Any]]]:
         """A function to class scores, and the context for it and its backward pass.
 
         A backend in this process that is eager PyTorch underneath gives its own; all others share the guide's.
         """
-        side = None if index is None else self.sides[index]
-        if isinstance(side, LocalSide) and isinstance(runner := side.runner, Eager) and runner.is_eager:
-            runner.module.requires_grad_(False)
+        if index is not None and index in self._own:
+            side, runner = self._own[index]
             return lambda batch: self._class_scores(runner.module(*side.place(Call((batch,))).args)), runner.running
         return lambda batch: self._class_scores(self._guide(batch.to(self._guide_dtype))), ambient.uncompiled
 
@@ -128,18 +141,19 @@ class Hunt:
             try:
                 with context(), torch.enable_grad():
                     # The copy is for models that work in place on their input.
-                    scores = function(leaf.clone())
-                wanted = objectives(scores.double().cpu())
-                with context(), torch.enable_grad():
-                    slopes = [torch.autograd.grad(each, leaf, retain_graph=True)[0] for each in wanted]
-                rows = [torch.autograd.grad(batch, coordinates, each, retain_graph=True)[0] for each in slopes]
+                    output = function(leaf.clone())
+                    scores = output.double().numpy(force=True)
+                    values, weights = objectives(scores)
+                    pulls = [torch.from_numpy(each).to(output) for each in weights]
+                    slopes = [torch.autograd.grad(output, leaf, each, retain_graph=True)[0] for each in pulls]
+                rows = [torch.autograd.grad(batch, coordinates, each, retain_graph=True)[0].numpy() for each in slopes]
             except RuntimeError as error:
                 raise CannotRun(
                     f"The search needs the model's gradients ({brief(error)}): give its differentiable PyTorch form."
                 ) from None
         self.passes += len(rows)
-        gradient = torch.stack(rows).nan_to_num(0, 0, 0).numpy()
-        return scores.detach().double().cpu().numpy(), wanted.detach().numpy(), gradient
+        gradients = np.stack(rows)
+        return scores, values, np.where(np.isfinite(gradients), gradients, 0)
 
     def splits(self, scores: Point) -> bool:
         """Whether every backend has an answer of its own."""

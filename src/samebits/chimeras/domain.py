@@ -82,7 +82,11 @@ class Space:
 
     def stored(self, point: Point) -> Tensor:
         """A valid point as a file would hold it, in the sample's shape and dtype."""
-        return torch.addcmul(self._origin, torch.from_numpy(point), self._step).to(self.sample.dtype).view(self.sample.shape)
+        return (
+            torch.addcmul(self._origin, torch.from_numpy(point), self._step)
+            .to(self.sample.dtype)
+            .view(self.sample.shape)
+        )
 
     def feed(self, point: Tensor) -> Tensor:
         """The model's argument for any point, with a batch axis. At a valid point it equals that of `stored`."""

@@ -8,12 +8,11 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from samebits.chimeras.arena import Hunt
 from samebits.chimeras.domain import Point
 from samebits.chimeras.moves import Measured, Move, Pool, stride
+from samebits.chimeras.objectives import Slopes, cross_entropy, margins
 
 _TRIALS_PER_GRADIENT = 96
 _MOST_MEASURED = 48
@@ -50,13 +49,10 @@ class _Walk:
             else:
                 yield from self._refine(slopes)
 
-    def _objectives(self, scores: Tensor) -> Tensor:
+    def _objectives(self, scores: Point) -> Slopes:
         """The margins between the chosen classes; or, while another class is on top, how far they are from it."""
-        chosen = scores[self._classes]
-        self._crowded = int((scores > chosen.min()).sum()) > int((chosen > chosen.min()).sum())
-        if self._crowded:
-            return (torch.logsumexp(scores, 0) - chosen.mean() - math.log(len(chosen)))[None]
-        return chosen[1:] - chosen[0]
+        self._crowded = bool((np.delete(scores, self._classes) > scores[self._classes].min()).any())
+        return (cross_entropy if self._crowded else margins)(self._classes, scores)
 
     def _note(self, slopes: Point) -> None:
         """Keep a running mean of each coordinate's squared slope, on the scale of the latest gradient."""
@@ -110,7 +106,9 @@ class _Walk:
 
     def _predicted(self, residual: Point, slopes: Point) -> Iterator[Move]:
         room = self._room(max(self._radius, self._space.levels // 128))
-        yield from Pool(residual, slopes, np.sqrt(self._energy), *room, self._hunt.rng).cancelling(residual, _TRIALS_PER_GRADIENT)
+        yield from Pool(residual, slopes, np.sqrt(self._energy), *room, self._hunt.rng).cancelling(
+            residual, _TRIALS_PER_GRADIENT
+        )
 
     def _is_hopeless(self) -> bool:
         return not self._gap and self._probes >= _PROBES_TO_GIVE_UP
@@ -126,11 +124,11 @@ class _Walk:
             # Too far out for any backend to be across, so the others need not run.
             return estimate, False
         scores = np.vstack([scores, self._hunt.scores(point, range(1, len(self._classes)))])
-        margins = self._margins(scores)
+        each = self._margins(scores)
         self._probes += 1
-        mean = margins.mean(0)
-        self._gap = max(self._gap, float(np.nan_to_num(np.abs(margins - mean)).max()))
-        self._first_to_mean += (np.nan_to_num(mean - margins[0]) - self._first_to_mean) / self._probes
+        mean = each.mean(0)
+        self._gap = max(self._gap, float(np.nan_to_num(np.abs(each - mean)).max()))
+        self._first_to_mean += (np.nan_to_num(mean - each[0]) - self._first_to_mean) / self._probes
         return np.nan_to_num(mean), self._hunt.splits(scores)
 
     def _margins(self, scores: Point) -> Point:

@@ -76,7 +76,9 @@ class Pool:
         from scipy.spatial import KDTree
 
         count = len(self._effects)
-        partners = KDTree(self._effects).query(-self._effects, min(count, max(2, _PAIRS // count)))[1].reshape(count, -1)
+        partners = (
+            KDTree(self._effects).query(-self._effects, min(count, max(2, _PAIRS // count)))[1].reshape(count, -1)
+        )
         pairs = np.column_stack([np.repeat(np.arange(count), partners.shape[1]), partners.ravel()])
         pairs = pairs[(self._where[pairs[:, 0]] != self._where[pairs[:, 1]]) & (pairs[:, 0] < pairs[:, 1])]
         singles = np.column_stack([np.arange(count), np.full(count, count - 1)])
@@ -132,8 +134,10 @@ class Measured:
         misses = np.abs(effects[groups].sum(1) + residual).max(1)
         sizes = np.abs(effects).max(1)[groups].sum(1)
         close = np.flatnonzero(misses < within)
-        for group in groups[close[np.argsort(misses[close] + _OVERLAP * sizes[close])]]:
-            where, amounts = (np.concatenate(each) for each in zip(*(self._moves[at] for at in group if at < none), strict=True))
+        for group in groups[close[np.argsort(misses[close] + _OVERLAP * sizes[close])[:32]]]:
+            where, amounts = (
+                np.concatenate(each) for each in zip(*(self._moves[at] for at in group if at < none), strict=True)
+            )
             if len(set(where[amounts != 0].tolist())) == np.count_nonzero(amounts):
                 yield where, amounts
 

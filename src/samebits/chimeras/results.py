@@ -27,6 +27,24 @@ class Chimera:
 
 
 @dataclass(frozen=True)
+class Pockets:
+    conflicts: dict[int, Rate]
+    """For each distance in ULP, the share of random points at that distance on which the answers differ."""
+
+    @property
+    def noise_ulps(self) -> int:
+        """A magnitude for `keyed_noise`: ten times the furthest distance at which over 0.5% of points conflict."""
+        return 10 * max((distance for distance, rate in self.conflicts.items() if rate.share > 0.005), default=1)
+
+    def __str__(self) -> str:
+        shares = ", ".join(f"{rate.share:.1%} at {distance:,}" for distance, rate in self.conflicts.items())
+        return f"Pockets: of the points around the chimeras, the backends part on {shares} ULP."
+
+    def to_dict(self) -> dict[str, Any]:
+        return document("pockets", **plain(self), noise_ulps=self.noise_ulps)
+
+
+@dataclass(frozen=True)
 class Search:
     model: str
     method: str
@@ -43,6 +61,7 @@ class Search:
     """Set only if a backend crashed or did not really run."""
     problem: str | None = None
     classes: tuple[str, ...] = field(default=(), metadata={"json": False})
+    pockets: Pockets | None = None
 
     @property
     def rate(self) -> Rate:
@@ -80,13 +99,17 @@ class Search:
         if self.chimeras:
             return (
                 "Nearly every healthy model has chimeras. If strangers choose your inputs, "
-                "validate and serve on one backend, or refuse answers whose margin is tiny."
+                "validate and serve on one backend, or put sb.keyed_noise in front to make them harder to find."
             )
         return "Search more samples for a firmer result." if self.differed else "Nothing to fix on this machine."
 
-    def __str__(self) -> str:
+    @property
+    def notes(self) -> list[str]:
         skipped = [f"The time budget left {self.skipped:,} samples unsearched."] if self.skipped else []
-        return "\n".join([self.summary, *skipped, f"Next: {self.next_step}"])
+        return skipped + ([str(self.pockets)] if self.pockets else [])
+
+    def __str__(self) -> str:
+        return "\n".join([self.summary, *self.notes, f"Next: {self.next_step}"])
 
     def to_dict(self) -> dict[str, Any]:
         return document("search", **plain(self), rate=self.rate, summary=self.summary, next_step=self.next_step)

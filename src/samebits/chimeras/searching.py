@@ -17,9 +17,14 @@ from samebits import progress
 from samebits.backends.backend import BackendLike
 from samebits.backends.lineup import TIMEOUT, Lineup, check_limit, line_up
 from samebits.chimeras.arena import Arena, Hunt, Spent
+from samebits.chimeras.binary_search import binary_search
+from samebits.chimeras.boundary_samples import boundary_samples
+from samebits.chimeras.carlini_wagner import carlini_wagner
 from samebits.chimeras.domain import Domain, Point, Space
 from samebits.chimeras.lattice import lattice
+from samebits.chimeras.pocket_analysis import measure_pockets
 from samebits.chimeras.results import Chimera, Search
+from samebits.chimeras.tug_of_war import TugOfWar
 from samebits.comparison.answers import Answer, AnswerLike, parse_answer
 from samebits.errors import CannotRun, Crashed, UsageError
 from samebits.inputs.loading import open_source
@@ -28,7 +33,14 @@ from samebits.models.loading import ModelLike
 from samebits.models.model import Model
 
 Method = Callable[[Hunt], Iterator[Point]]
-METHODS: dict[str, Method] = {"lattice": lattice}
+METHODS: dict[str, Method] = {
+    "lattice": lattice,
+    "tug-of-war": TugOfWar(),
+    "tug-of-war-unquantised": TugOfWar(quantised=False),
+    "binary-search": binary_search,
+    "boundary-samples": boundary_samples,
+    "carlini-wagner": carlini_wagner,
+}
 TARGETS = ("nearest", "random")
 PASSES = 2000
 """For each sample and pair of backends. The paper's methods have their own numbers of steps."""
@@ -45,6 +57,7 @@ class Plan:
     passes: int | None = None
     budget: float | None = None
     seed: int = 0
+    pockets: int = 0
 
     def __post_init__(self) -> None:
         if isinstance(self.method, str) and self.method not in METHODS:
@@ -77,6 +90,7 @@ def search(
     limit: int | None = None,
     passes: int | None = None,
     budget: float | None = None,
+    pockets: int = 0,
     isolate: bool = False,
     timeout: float = TIMEOUT,
 ) -> Search:
@@ -84,9 +98,9 @@ def search(
 
     `images` is a path, or a tensor with samples first. The model receives `preprocess(images.float() / 255)` for
     uint8, likewise for uint16, and floats as they are. `passes` limits the work on one sample; `budget`, in
-    seconds, limits the whole search.
+    seconds, limits the whole search. `pockets` is the number of chimeras to measure the pockets of.
     """
-    plan = Plan(method, target, domain or Domain(), answer, passes, budget, seed)
+    plan = Plan(method, target, domain or Domain(), answer, passes, budget, seed, pockets)
     with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:
         if preprocess is not None:
             lineup.model = replace(lineup.model, preprocess=preprocess)
@@ -111,14 +125,16 @@ def open_samples(images: object, labels: Any, model: Model, limit: int | None) -
     return Source(len(values), read)
 
 
-def search_lineup(lineup: Lineup, source: Source, plan: Plan, first_index: int = 0) -> Search:
+def search_lineup(lineup: Lineup, source: Source, plan: Plan, first: int = 0, stop: int | None = None) -> Search:
+    """Search near the samples from index `first` up to `stop`."""
+    total = (stop or source.count) - first
     start, arena, chimeras, searched = time.monotonic(), None, [], 0
     deadline = start + (plan.budget or math.inf)
     verdict: Any = None
-    problem = None
+    problem = measured = None
     try:
-        with progress.task("Searching", source.count) as advance:
-            for index, sample in enumerate(source.read(), first_index):
+        with progress.task("Searching", total) as advance:
+            for index, sample in itertools.islice(enumerate(source.read()), first, stop):
                 arena = arena or Arena(lineup, _only_tensor(sample), plan.rule)
                 chimera = _hunt(arena, index, sample, source, plan, deadline)
                 if chimera is None and time.monotonic() > deadline:
@@ -128,6 +144,8 @@ def search_lineup(lineup: Lineup, source: Source, plan: Plan, first_index: int =
                 advance(1)
                 if searched == 1 and arena.fallback():
                     break
+        if arena and chimeras and plan.pockets > 0 and time.monotonic() < deadline:
+            measured = measure_pockets(arena, [each.input for each in chimeras[: plan.pockets]], 16, plan.seed)
         problem = arena.fallback() if arena else None
         if not (problem or searched):
             problem = "the time budget ran out on the first sample: raise it."
@@ -140,17 +158,18 @@ def search_lineup(lineup: Lineup, source: Source, plan: Plan, first_index: int =
     evidence = {side.backend.label: side.evidence() for side in arena.sides} if arena else {}
     return Search(
         lineup.model.name,
-        plan.method if isinstance(plan.method, str) else getattr(plan.method, "__name__", "custom"),
+        plan.method if isinstance(plan.method, str) else getattr(plan.method, "__name__", str(plan.method)),
         plan.target,
         {backend.label: evidence.get(backend.label) for backend in lineup.backends},
         searched,
-        0 if verdict else source.count - searched,
+        0 if verdict else total - searched,
         chimeras,
         bool(arena and arena.differed),
         time.monotonic() - start,
         verdict,
         problem,
         lineup.model.classes,
+        measured,
     )
 
 

@@ -65,7 +65,9 @@ class Answer:
 
     def _best(self, values: Tensor, count: int) -> Any:
         if not values.ndim or values.shape[-1] < count:
-            raise UsageError(f"An output of shape {tuple(values.shape)} is too small for {self.name}: set another answer.")
+            raise UsageError(
+                f"An output of shape {tuple(values.shape)} is too small for {self.name}: set another answer."
+            )
         return values.topk(count)
 
 

@@ -87,7 +87,9 @@ class _Spread:
 class Envelope:
     """More runs can only widen it, so a backend inside it after a few runs needs no more."""
 
-    def __init__(self, reference: Reference, call: Call, truth: Truth, seed: int, coarsest: float | None = None) -> None:
+    def __init__(
+        self, reference: Reference, call: Call, truth: Truth, seed: int, coarsest: float | None = None
+    ) -> None:
         self._reference, self._call, self._seed, self._coarsest = reference, call, seed, coarsest
         self.truth, self.runs = truth, 0
         expected = truth.outputs | truth.effects

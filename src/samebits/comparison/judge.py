@@ -143,7 +143,9 @@ class Judge:
                 continue
             left[path] = seen.effects.get(path, truth.initial[path])
             if path not in truth.effects or left[path].shape != truth.effects[path].shape:
-                return Fault(seen.side, "side effect", f"a side effect: it changes {path} as the model does not", None, path)
+                return Fault(
+                    seen.side, "side effect", f"a side effect: it changes {path} as the model does not", None, path
+                )
         if (excess := envelope.settle(left)).ratio <= 1:
             return None
         how = "leaves other values in" if excess.path in seen.effects else "does not update"
@@ -187,7 +189,9 @@ def _sample(position: tuple[int, ...], output: Tensor, samples: list[int]) -> in
 
 def _place(path: str, position: tuple[int, ...], sample: int | None, samples: int) -> str:
     within = list(position[1:] if sample is not None and (samples > 1 or position[:1] == (0,)) else position)
-    return f"output {path}".strip() + (f" {within}" if within else "") + ("" if sample is None else f" of sample {sample}")
+    return (
+        f"output {path}".strip() + (f" {within}" if within else "") + ("" if sample is None else f" of sample {sample}")
+    )
 
 
 def _sample_errors(outputs: trees.Leaves, truth: Truth, samples: int) -> list[float]:

@@ -71,7 +71,9 @@ class Reference:
                 ambient.attribute(torch.backends.mkldnn, "enabled", False),
                 ambient.attribute(torch.backends.cudnn, "enabled", False),
                 # Fused attention rounds its probabilities to the model's dtype, so the unfused one must too.
-                ambient.setting(cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp, True),
+                ambient.setting(
+                    cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp, True
+                ),
                 mode,
             ):
                 output = self._module(*used.args, **used.kwargs)

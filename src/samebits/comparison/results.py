@@ -141,7 +141,9 @@ class Comparison:
         if self.verdict == "inconclusive":
             return "Nothing is cleared yet: remove the cause above and run the check again."
         if self.flips:
-            return "Validate on the backend that you serve, or raise the precision, since these answers hang on rounding."
+            return (
+                "Validate on the backend that you serve, or raise the precision, since these answers hang on rounding."
+            )
         if self.nan_samples:
             return "Find where the model itself makes NaN: the backends only agree on it."
         if self.verdict == "identical" or self.answer not in ("argmax",):

@@ -78,7 +78,14 @@ class Rounding(Widening):
         return [self._shaken(each, size) for each in operation.run(values)]
 
     def _move(
-        self, operation: Operation, values: list[Any], exact: list[Any], constants: list[int], simple: bool, stored: float, inner: float
+        self,
+        operation: Operation,
+        values: list[Any],
+        exact: list[Any],
+        constants: list[int],
+        simple: bool,
+        stored: float,
+        inner: float,
     ) -> list[Any]:
         """A stable kernel gives nearly the exact result of nearly its inputs."""
         name, values = operation.name, list(values)
@@ -95,7 +102,8 @@ class Rounding(Widening):
             size += inner * _stagnation(values[0], _length(operation, values, exact[0]))
         results = [self._shaken(each, size) if is_float(each) else each for each in results]
         if (scale := _absolute_error(name, values[0])) is not None:
-            blurred = results[0] + self._noise(results[0]) * (inner * scale)
+            # The sum under a logarithm is kept in the model's own dtype.
+            blurred = results[0] + self._noise(results[0]) * ((max(inner, stored) if "log" in name else inner) * scale)
             results[0] = blurred.abs() if name in ("sigmoid", "softplus") else blurred
         return results
 

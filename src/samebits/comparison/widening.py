@@ -146,4 +146,6 @@ class Widening(OperatorMode):
 
 def own_type(wide: Tensor, dtype: torch.dtype) -> torch.dtype:
     """`dtype`, or its real or complex counterpart where the result is of the other kind."""
-    return dtype if wide.is_complex() == dtype.is_complex else dtype.to_complex() if wide.is_complex() else dtype.to_real()
+    return (
+        dtype if wide.is_complex() == dtype.is_complex else dtype.to_complex() if wide.is_complex() else dtype.to_real()
+    )

@@ -33,9 +33,13 @@ class Model:
     def device(self) -> torch.device:
         return main_device(self.module)
 
+    @staticmethod
+    def is_pixels(batch: Tensor) -> bool:
+        return batch.dtype in (torch.uint8, torch.uint16) and batch.ndim > 1
+
     def prepare(self, stored: Tensor) -> Tensor:
         """Turn a batch as a file stores it into what the module takes."""
-        if stored.dtype in (torch.uint8, torch.uint16) and stored.ndim > 1:
+        if self.is_pixels(stored):
             return self.from_unit(stored.float() / torch.iinfo(stored.dtype).max)
         return stored.to(self.dtype or torch.float32) if stored.is_floating_point() else stored
 

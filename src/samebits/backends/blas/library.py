@@ -91,7 +91,9 @@ class Library:
         # On a little-endian machine, a 64-bit integer serves libraries of either integer width.
         m, n, k, lda, ldb, ldc = (ctypes.byref(ctypes.c_int64(size)) for size in sizes)
         (a, b, c), (alpha, beta), length = pointers, scales, ctypes.c_size_t(1)
-        product(*(b"T" if flip else b"N" for flip in flips), m, n, k, alpha, a, lda, b, ldb, beta, c, ldc, length, length)
+        product(
+            *(b"T" if flip else b"N" for flip in flips), m, n, k, alpha, a, lda, b, ldb, beta, c, ldc, length, length
+        )
 
 
 def _operand(matrix: Tensor) -> tuple[Tensor, bool, int]:

@@ -13,6 +13,8 @@ from samebits.torch_private import OperatorMode, OpOverload
 aten = torch.ops.aten
 _PLAIN = {aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default}
 _ADDING = {aten.addmm.default, aten.baddbmm.default, aten.addmv.default}
+# Most operators only pass through, and hashing one costs more than its id.
+_WATCHED = {id(each) for each in (*_PLAIN, *_ADDING, aten.convolution.default, aten.mkldnn_rnn_layer.default)}
 
 
 class Routing(OperatorMode):
@@ -24,6 +26,8 @@ class Routing(OperatorMode):
         """Products and convolutions that stayed on PyTorch's own kernels."""
 
     def dispatch(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if id(func) not in _WATCHED:
+            return func(*args, **kwargs)
         if func in _PLAIN or func in _ADDING:
             first, second = args[-2:]
             if first.shape[-1] == second.shape[max(0, second.ndim - 2)] and _routable(*args):
@@ -33,7 +37,7 @@ class Routing(OperatorMode):
             if self._convolutions and args[0].ndim in (3, 4) and not args[6] and _routable(*args[:2]):
                 return self._convolution(*args)
             self.left["convolutions"] += 1
-        elif func is aten.mkldnn_rnn_layer.default:
+        else:
             self.left["recurrent layers"] += 1
         return func(*args, **kwargs)
 

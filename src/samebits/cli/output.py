@@ -1,0 +1,75 @@
+"""Where a command's result goes, and its exit code."""
+
+import contextlib
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+import typer
+
+from samebits.chimeras.results import Chimera, Search
+from samebits.chimeras.saving import save_chimeras
+from samebits.comparison.results import Comparison
+from samebits.errors import UsageError
+from samebits.files import check_writable
+from samebits.reports.terminal import Terminal
+from samebits.reports.writing import write_html, write_json
+from samebits.workflows.auditing import Audit
+
+FINDINGS = ("fault", "flips", "nan", "chimeras")
+
+
+class Output(Terminal):
+    def __init__(
+        self, json: Path | None, html: Path | None, folder: Path | None = None, reads: Iterable[Path] = ()
+    ) -> None:
+        """Checks every destination now, so that no work is lost to a bad path."""
+        super().__init__()
+        self._json, self._html, self._folder = json, html, folder
+        files = [file for file in (json, html) if file]
+        for file in [*files, *([folder / "chimera.png"] if folder else [])]:
+            check_writable(file)
+        taken = [file.resolve() for file in (*files, *reads)]
+        if clash := next((file for file in files if taken.count(file.resolve()) > 1), None):
+            raise UsageError(f"{clash} is also another input or output of this command: name a file of its own.")
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Keep what models and libraries print out of the results."""
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+
+    def save(self, chimeras: list[Chimera]) -> None:
+        if chimeras and self._folder:
+            save_chimeras(chimeras, self._folder)
+            self.line(
+                f"Saved {len(chimeras):,} in {self._folder}: give it to samebits compare to see them split again."
+            )
+
+    def finish(self, result: Comparison | Search | Audit, fail_on: Collection[str] = FINDINGS) -> None:
+        if self._json:
+            write_json(result, self._json)
+        if self._html:
+            write_html(result, self._html)
+            self.line(f"Report: {self._html}")
+        self.next_step(result)
+        raise typer.Exit(exit_code(result, fail_on))
+
+
+def parse_findings(text: str) -> set[str]:
+    names = {name.strip().lower() for name in text.split(",")} - {"", "none"}
+    if unknown := names - set(FINDINGS):
+        raise UsageError(f"There is no finding {min(unknown)!r}: choose from {', '.join(FINDINGS)}, or none.")
+    return names
+
+
+def exit_code(result: Comparison | Search | Audit, fail_on: Collection[str]) -> int:
+    """A fault stands whatever else is unknown. Other findings do not, since a random model changes answers too."""
+    found = result.findings & set(fail_on)
+    comparison = result.comparison if isinstance(result, Audit) else result
+    parts = comparison.pairs if isinstance(comparison, Comparison) else [comparison]
+    if "fault" not in found and any(part.verdict == "inconclusive" for part in parts):
+        return 2
+    if isinstance(result, Audit) and "chimeras" in fail_on and result.skipped and not found:
+        return 2
+    return int(bool(found))

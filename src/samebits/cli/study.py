@@ -1,0 +1,44 @@
+"""`samebits study`: the papers' experiments."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from samebits.cli import arguments as arg
+
+app = typer.Typer(help="Repeat a paper's experiments.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@app.command()
+def chimeras(
+    out: Annotated[Path, Option("--out", "-o", help="Finished work is kept here. Run again to resume.")] = Path(
+        "samebits-study"
+    ),
+    on: Annotated[list[str] | None, Option("--on", metavar="BACKEND", help="Default: every library here.")] = None,
+    fashion: Annotated[Path | None, Option(help="Fashion-MNIST's IDX files. Default: the demo's images.")] = None,
+    cifar: Annotated[Path | None, Option(help="A folder with CIFAR-10's train.parquet and test.parquet.")] = None,
+    imagenet: Annotated[Path | None, Option(help="A folder of ImageNet images.")] = None,
+    fashion_weights: Annotated[Path | None, Option(help="Use these instead of training.")] = None,
+    cifar_weights: Annotated[Path | None, Option(help="Use these instead of training.")] = None,
+    quick: Annotated[bool, Option("--quick", help="Two samples and few steps, to see that it runs.")] = False,
+    paper: Annotated[bool, Option("--paper", help="The paper's sample counts for the slow methods too.")] = False,
+    only: Annotated[list[str] | None, Option(metavar="WORDS", help="Only experiments with all these words.")] = None,
+    show: Annotated[bool, Option("--show", help="Print what is finished, and measure nothing.")] = False,
+    seed: arg.Seed = 0,
+    json: arg.Json = None,
+) -> None:
+    """Möller et al., "Adversarial Inputs for Linear Algebra Backends"."""
+    from samebits.cli.output import Output
+    from samebits.reports.writing import write_json
+    from samebits.studies.chimera_study import study_chimeras
+    from samebits.studies.subjects import Data
+
+    output, data = Output(json, None), Data(fashion, cifar, imagenet, fashion_weights, cifar_weights)
+    scale = "quick" if quick else "paper" if paper else "default"
+    with output.working():
+        result = study_chimeras(out, data, on or (), scale=scale, only=only or (), measure=not show, seed=seed)
+    output.study(result)
+    if json:
+        write_json(result, json)

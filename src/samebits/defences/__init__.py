@@ -1,0 +1,1 @@
+"""Ways to make backends agree, or splits harder to find. One file per defence."""

@@ -1,0 +1,29 @@
+"""One self-contained page."""
+
+import jinja2
+
+from samebits.chimeras.results import Search
+from samebits.comparison.results import Comparison
+from samebits.inputs.pictures import is_picture
+from samebits.reports import plots, tables
+from samebits.workflows.auditing import Audit
+
+MOST_CHIMERAS = 32
+
+
+def render(result: Comparison | Search | Audit) -> str:
+    comparison = result.comparison if isinstance(result, Audit) else result if isinstance(result, Comparison) else None
+    searches = result.searches if isinstance(result, Audit) else [result] if isinstance(result, Search) else []
+    loader = jinja2.PackageLoader("samebits.reports", ".")
+    template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("report.html.j2")
+    return template.render(
+        model=(comparison or searches[0]).model,
+        comparison=comparison,
+        searches=searches,
+        skipped=result.skipped if isinstance(result, Audit) else [],
+        next_step=result.next_step,
+        most_chimeras=MOST_CHIMERAS,
+        is_picture=is_picture,
+        plots=plots,
+        tables=tables,
+    )

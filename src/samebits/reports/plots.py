@@ -1,0 +1,82 @@
+"""The HTML report's plots and pictures, as data URIs."""
+
+import base64
+import io
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from samebits.chimeras.results import Pockets
+from samebits.comparison.results import Comparison, Pair
+from samebits.errors import printable
+from samebits.inputs.pictures import chimera_png
+
+_MOST_POINTS = 5000
+
+
+def _uri(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
+def _axes(x: str, y: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(5.4, 3.3), dpi=150, layout="constrained")
+    axes = figure.add_subplot(xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _rendered(figure: Figure, axes: Axes) -> str:
+    if axes.get_legend_handles_labels()[0]:
+        for text in figure.legend(loc="outside upper left", ncols=3, frameon=False).get_texts():
+            text.set_parse_math(False)
+    figure.savefig(buffer := io.BytesIO(), format="png", metadata={"Software": None})
+    return _uri(buffer.getvalue())
+
+
+def errors(result: Comparison) -> str | None:
+    figure, axes = _axes("sample", "largest error against float64")
+    for side, marker in zip(result.sides, "ox+sd^v" * len(result.sides), strict=False):
+        shown = [(sample, error) for sample, error in side.errors.items() if 0 < error < np.inf][:_MOST_POINTS]
+        if shown:
+            axes.semilogy(*zip(*shown, strict=True), marker, label=f" {printable(side.label)}", alpha=0.8, markersize=5)
+    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    return _rendered(figure, axes) if axes.lines else None
+
+
+def margins(pair: Pair) -> str | None:
+    gaps, differences = np.array(pair.margins), np.array(pair.differences)
+    usable = np.isfinite(gaps) & np.isfinite(differences) & (differences > 0)
+    if not usable.any():
+        return None
+    differences = differences[usable]
+    # A logarithmic axis has no zero, so an exact tie sits just below the smallest difference.
+    gaps = gaps[usable].clip(differences.min() / 4)
+    shown = np.argsort(gaps)[np.unique(np.geomspace(1, len(gaps), 4 * _MOST_POINTS).astype(int) - 1)]
+    figure, axes = _axes("difference between the backends", "margin of the answer")
+    span = np.array([differences.min() / 2, differences.max() * 2])
+    axes.loglog(differences[shown], gaps[shown], ".", alpha=0.6, label="samples")
+    axes.fill_between(span, span[0] / 4, 2 * span, color="tab:red", alpha=0.15, label="the answer can change")
+    axes.set(xlim=span, ylim=(span[0] / 4, None))
+    return _rendered(figure, axes)
+
+
+def pockets(result: Pockets) -> str:
+    figure, axes = _axes("distance from the chimera, in ULP", "share of points that conflict")
+    distances, rates = list(result.conflicts), list(result.conflicts.values())
+    axes.semilogx(distances, [rate.share for rate in rates], "o-")
+    axes.fill_between(distances, [rate.low for rate in rates], [rate.high for rate in rates], alpha=0.2)
+    axes.set_ylim(0, None)
+    return _rendered(figure, axes)
+
+
+def picture(pixels: Tensor) -> str:
+    return _uri(chimera_png(pixels))
+
+
+def change(chimera: Tensor, original: Tensor) -> str:
+    """Grey where nothing changed, stretched so that the largest change is black or white."""
+    difference = chimera.float() - original.float()
+    return picture((128 + 127 * difference / difference.abs().max().clamp(min=1)).to(torch.uint8))

@@ -1,0 +1,91 @@
+"""The tables that the terminal and the HTML page both show, as plain text."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from samebits.chimeras.results import Search
+from samebits.comparison.results import Comparison, Pair, SideResult
+from samebits.results import Rate
+from samebits.studies.chimera_study import Study
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+
+
+def _filled(header: list[str], rows: list[list[str]]) -> Table:
+    return Table(header, [row for row in rows if any(row[1:])])
+
+
+def _share(rate: Rate | None) -> str:
+    return f"{rate.share:.1%} ({rate.count:,} of {rate.total:,})" if rate else ""
+
+
+def sides(result: Comparison, details: bool) -> Table:
+    cells: dict[str, Callable[[SideResult], str]] = {
+        "ran with": lambda side: side.evidence.library if side.evidence else "",
+        "precision": lambda side: side.evidence.precision if side.evidence else "",
+        "threads": lambda side: str(side.evidence.threads or "its default") if side.evidence else "",
+        "work": lambda side: side.evidence.work if side.evidence else "",
+        "error against float64": lambda side: f"{max(side.errors.values()):.2g}" if side.errors else "",
+        "accuracy": lambda side: _share(side.accuracy),
+        "same bits twice": lambda side: {None: "", True: "yes", False: "no"}[side.repeatable],
+    }
+    rows = [[name, *map(cell, result.sides)] for name, cell in cells.items()]
+    if details:
+        facts = [side.evidence.details if side.evidence else {} for side in result.sides]
+        names = dict.fromkeys(name for each in facts for name in each)
+        rows += [[name, *(each.get(name, "") for each in facts)] for name in names]
+    return _filled(["", *(side.label for side in result.sides)], rows)
+
+
+def pairs(result: Comparison) -> Table:
+    def differences(pair: Pair) -> list[str]:
+        if (found := pair.distances) is None:
+            return ["", "", ""]
+        return [
+            f"at most {found.max_absolute:.2g}, mean {found.mean_absolute:.2g}",
+            f"at most {found.max_relative:.2g}",
+            f"at most {found.max_ulps:,.0f}, median up to {found.median_ulps:,.0f}",
+        ]
+
+    names = ["absolute difference", "relative difference", "ULP", f"changed answers ({result.answer})", "at risk"]
+    columns = [[*differences(pair), str(pair.flip_rate or ""), _share(pair.at_risk)] for pair in result.pairs]
+    header = [f"against {result.sides[0].label}", *(pair.second.label for pair in result.pairs)]
+    return _filled(header, [list(row) for row in zip(names, *columns, strict=True)])
+
+
+def chimeras(result: Search, most: int) -> Table:
+    rows = [
+        [each.name, *map(result.class_name, each.answers.values()), f"{each.change:.3g}"]
+        for each in result.chimeras[:most]
+    ]
+    return Table(["chimera of", *result.backends, "largest change"], rows)
+
+
+def study(result: Study) -> dict[str, Table]:
+    header = [
+        "model",
+        "backends",
+        "experiment",
+        "count",
+        "share",
+        "95% interval",
+        "median passes",
+        "CPU s a sample",
+        "",
+    ]
+    found: dict[str, Table] = {}
+    for row in result.rows:
+        rate = row.rate
+        cells = [f"{rate.count:,} of {rate.total:,}", f"{rate.share:.2%}", f"{rate.low:.1%} to {rate.high:.1%}"]
+        costs = [
+            f"{row.median_passes:,.0f}" if row.median_passes else "",
+            f"{row.cpu_seconds / rate.total:.3g}" if row.cpu_seconds else "",
+        ]
+        found.setdefault(row.table, Table(header, [])).rows.append(
+            [row.subject, " ".join(row.backends), row.label, *cells, *costs, row.note]
+        )
+    return found

@@ -1,0 +1,82 @@
+"""Results on standard output. Everything is printed as text, never as markup or control codes."""
+
+import sys
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from samebits.backends.backend import Availability
+from samebits.chimeras.results import Search
+from samebits.comparison.results import Comparison
+from samebits.errors import printable
+from samebits.reports import tables
+from samebits.studies.chimera_study import Study
+from samebits.workflows.auditing import Audit
+
+_STYLES = {"fault": "bold red", "inconclusive": "bold yellow", "rounding": "bold green", "identical": "bold green"}
+_CHIMERAS_SHOWN = 5
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._console = Console(file=sys.stdout, width=None if sys.stdout.isatty() else 160)
+
+    def line(self, text: str, style: str = "") -> None:
+        self._console.print(Text(printable(text), style), soft_wrap=True)
+
+    def table(self, table: tables.Table) -> None:
+        if not table.rows:
+            return
+        shown = RichTable(box=box.SIMPLE_HEAD, pad_edge=False)
+        for name in table.header:
+            shown.add_column(Text(printable(name)), overflow="fold")
+        for row in table.rows:
+            shown.add_row(*(Text(printable(cell)) for cell in row))
+        self._console.print(shown)
+
+    def comparison(self, result: Comparison) -> None:
+        for pair in result.pairs:
+            verdict, *rest = str(pair).split("\n")
+            self.line(verdict, _STYLES["inconclusive" if pair.flips and pair.verdict == "rounding" else pair.verdict])
+            for text in rest:
+                self.line(text)
+        self.table(tables.sides(result, details=False))
+        self.table(tables.pairs(result))
+        for note in result.notes:
+            self.line(note)
+
+    def search(self, result: Search) -> None:
+        self.line(result.summary, _STYLES.get(result.verdict or "", "bold"))
+        self.table(tables.chimeras(result, _CHIMERAS_SHOWN))
+        for note in result.notes:
+            self.line(note)
+
+    def rest_of_audit(self, result: Audit) -> None:
+        """What follows the comparison, which is printed as soon as it is known."""
+        self.line("")
+        for search in result.searches:
+            self.search(search)
+        for skipped in result.skipped:
+            self.line(f"Skipped: {skipped}")
+
+    def study(self, result: Study) -> None:
+        for title, table in tables.study(result).items():
+            self.line(title, "bold")
+            self.table(table)
+        if result.pieces_left:
+            self.line(
+                f"{result.pieces_left:,} pieces are not finished: run the command again, without --only or --show."
+            )
+
+    def next_step(self, result: Comparison | Search | Audit) -> None:
+        self.line(f"Next: {result.next_step}", "bold")
+
+    def backends(self, backends: Sequence[Availability]) -> None:
+        rows = [
+            [each.name, f"no: {each.missing}" if each.missing else "yes", each.summary, " ".join(each.options)]
+            for each in backends
+        ]
+        self.table(tables.Table(["backend", "runs here", "what it is", "options"], rows))

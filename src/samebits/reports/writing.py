@@ -1,0 +1,25 @@
+"""Write a result to a file."""
+
+import json
+from pathlib import Path
+from typing import Any, Protocol
+
+from samebits.chimeras.results import Search
+from samebits.comparison.results import Comparison
+from samebits.files import write_atomically
+from samebits.workflows.auditing import Audit
+
+
+class Result(Protocol):
+    def to_dict(self) -> dict[str, Any]: ...
+
+
+def write_json(result: Result, file: Path | str) -> None:
+    """`result.to_dict()`, which report.schema.json beside this module describes."""
+    write_atomically(Path(file), json.dumps(result.to_dict(), allow_nan=False).encode() + b"\n")
+
+
+def write_html(result: Comparison | Search | Audit, file: Path | str) -> None:
+    from samebits.reports.html import render  # Matplotlib takes half a second to import.
+
+    write_atomically(Path(file), render(result).encode(errors="backslashreplace"))

@@ -1,0 +1,132 @@
+"""`audit`: compare, then spend a time budget on the search."""
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from samebits.backends.backend import BackendLike
+from samebits.backends.lineup import TIMEOUT, Lineup, line_up
+from samebits.chimeras.results import Chimera, Search
+from samebits.chimeras.searching import Plan, open_samples, search_lineup
+from samebits.comparison.answers import AnswerLike, parse_answer
+from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_lineup
+from samebits.comparison.results import Comparison, Verdict
+from samebits.errors import UsageError
+from samebits.inputs.loading import batches
+from samebits.inputs.sample import Source
+from samebits.models.loading import ModelLike
+from samebits.results import document
+
+BUDGET = 120.0
+SEARCH_SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class Audit:
+    comparison: Comparison
+    searches: list[Search]
+    """One for each backend against the first."""
+    skipped: list[str]
+    """What was not done, and why."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return "fault" if any(each.verdict == "fault" for each in self.searches) else self.comparison.verdict
+
+    @property
+    def flips(self) -> list[int]:
+        return self.comparison.flips
+
+    @property
+    def chimeras(self) -> list[Chimera]:
+        return [chimera for each in self.searches for chimera in each.chimeras]
+
+    @property
+    def findings(self) -> set[str]:
+        return self.comparison.findings.union(*(each.findings for each in self.searches))
+
+    @property
+    def next_step(self) -> str:
+        telling = [each for each in self.searches if each.findings] or self.searches
+        return telling[0].next_step if telling and not self.comparison.findings else self.comparison.next_step
+
+    def __str__(self) -> str:
+        lines = [*map(str, self.comparison.pairs), *self.comparison.notes, *(each.summary for each in self.searches)]
+        return "\n".join([*lines, *(f"Skipped: {each}" for each in self.skipped), f"Next: {self.next_step}"])
+
+    def to_dict(self) -> dict[str, Any]:
+        searches = [
+            {key: value for key, value in each.to_dict().items() if key != "chimeras"} for each in self.searches
+        ]
+        return document(
+            "audit",
+            verdict=self.verdict,
+            flips=self.flips,
+            chimeras=self.chimeras,
+            comparison=self.comparison.to_dict(),
+            searches=searches,
+            skipped=self.skipped,
+            next_step=self.next_step,
+        )
+
+
+def audit(
+    model: ModelLike,
+    inputs: object,
+    on: Iterable[BackendLike] = DEFAULT_BACKENDS,
+    *,
+    answer: AnswerLike = "auto",
+    limit: int | None = None,
+    seed: int = 0,
+    budget: float = BUDGET,
+    search_samples: int = SEARCH_SAMPLES,
+    isolate: bool = False,
+    timeout: float = TIMEOUT,
+    on_verdict: Callable[[Comparison], object] | None = None,
+) -> Audit:
+    """Compare on all inputs, tell `on_verdict`, then search near the first few for `budget` seconds at most.
+
+    The search needs a path or one tensor of samples, which it reads as `search` does.
+    """
+    parsed = parse_answer(answer)
+    with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:
+        if isinstance(inputs, Tensor) and lineup.model.is_pixels(inputs):
+            source = open_samples(inputs, None, lineup.model, limit)
+            comparison = compare_lineup(
+                lineup, batches(source.read(), lineup.model.prepare), source.count, parsed, seed
+            )
+        else:
+            comparison = compare_lineup(lineup, *lineup.calls(inputs, limit), parsed, seed)
+        if on_verdict is not None:
+            on_verdict(comparison)
+        if not isinstance(inputs, Tensor | str | os.PathLike):
+            return Audit(comparison, [], ["the search, which needs a path or one tensor of samples."])
+        try:
+            source = open_samples(inputs, None, lineup.model, min(search_samples, comparison.samples or 1))
+            plan = Plan(answer=answer, seed=abs(seed), pockets=2)
+            return Audit(comparison, *_search(lineup, comparison, source, plan, time.monotonic() + budget))
+        except UsageError as reason:
+            return Audit(comparison, [], [f"the search. {reason}"])
+
+
+def _search(
+    lineup: Lineup, comparison: Comparison, source: Source, plan: Plan, deadline: float
+) -> tuple[list[Search], list[str]]:
+    searches, skipped = [], []
+    for place, (pair, backend) in enumerate(zip(comparison.pairs, lineup.backends[1:], strict=True)):
+        what, share = f"the search on {backend.label}", (deadline - time.monotonic()) / (len(comparison.pairs) - place)
+        if pair.verdict in ("fault", "inconclusive"):
+            skipped.append(f"{what}, which tells nothing until the verdict above is dealt with.")
+        elif share <= 0:
+            skipped.append(f"{what}, as the time budget ran out.")
+        else:
+            found = search_lineup(lineup.only([lineup.backends[0], backend]), source, replace(plan, budget=share))
+            if found.verdict == "inconclusive":
+                skipped.append(f"{what}: {found.problem}")
+            else:
+                searches.append(found)
+    return searches, skipped
