@@ -15,6 +15,9 @@ __all__ = ["OpOverload", "OperatorMode", "tree_flatten", "tree_unflatten"]
 class OperatorMode(TorchDispatchMode):
     """Sees each ATen operator that runs inside its `with` block."""
 
+    def __init__(self) -> None:
+        super().__init__()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # The default imports Dynamo, which takes seconds, and nothing is compiled under these modes.

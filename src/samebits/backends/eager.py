@@ -53,7 +53,7 @@ class Eager(Runner):
             precision = "tf32" if self.options["tf32"] else "ieee"
             with (
                 ambient.attribute(torch.backends.cuda.matmul, "fp32_precision", precision),
-                ambient.attribute(torch.backends.cudnn.conv, "fp32_precision", precision),  # type: ignore[attr-defined]
+                ambient.attribute(torch.backends.cudnn.conv, "fp32_precision", precision),
                 ambient.attribute(torch.backends.cudnn.rnn, "fp32_precision", precision),  # type: ignore[attr-defined]
             ):
                 yield
@@ -94,7 +94,7 @@ class Eager(Runner):
             return None
         kinds = {
             nn.Linear: torch.backends.cuda.matmul,
-            nn.Conv1d | nn.Conv2d | nn.Conv3d: torch.backends.cudnn.conv,  # type: ignore[attr-defined]
+            nn.Conv1d | nn.Conv2d | nn.Conv3d: torch.backends.cudnn.conv,
             nn.RNNBase: torch.backends.cudnn.rnn,  # type: ignore[attr-defined]
         }
         allowed = [kind for kind, flags in kinds.items() if flags.fp32_precision == "tf32"]

@@ -50,7 +50,7 @@ class Flat(nn.Module):
     def __init__(self, module: nn.Module, example: Call) -> None:
         super().__init__()
         self.model, self.training = module, False
-        self._call = lambda values: example.with_tensors(values)
+        self._call = example.with_tensors
 
     def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
         call = self._call(values)

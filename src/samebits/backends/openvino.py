@@ -39,9 +39,14 @@ def _library() -> Any:
 def lowered_precision(used: torch.dtype, asked: torch.dtype) -> str | None:
     if asked == torch.int8 or floats.epsilon(used) <= floats.epsilon(asked):
         return None
+    raise_it = (
+        "use another backend"
+        if asked == torch.float64
+        else f"raise it with openvino:dtype={floats.dtype_option(asked)}"
+    )
     return (
-        f"{floats.dtype_name(used)} in place of {floats.dtype_name(asked)}: raise it with "
-        f"openvino:dtype={floats.dtype_option(asked)}, or declare it with openvino:dtype={floats.dtype_option(used)}."
+        f"{floats.dtype_name(used)} in place of {floats.dtype_name(asked)}: {raise_it}, "
+        f"or declare it with openvino:dtype={floats.dtype_option(used)}."
     )
 
 

@@ -16,7 +16,7 @@ class Box:
         self.start: Point = np.arctanh(2 * unit.clip(inset, 1 - inset) - 1)
 
     def point(self, w: Point) -> Point:
-        return self._low + self.span * (np.tanh(w) + 1) / 2
+        return np.asarray(self._low + self.span * (np.tanh(w) + 1) / 2)
 
     def slope(self, w: Point) -> Point:
-        return self.span * (1 - np.tanh(w) ** 2) / 2
+        return np.asarray(self.span * (1 - np.tanh(w) ** 2) / 2)

@@ -13,6 +13,8 @@ Move = tuple[NDArray[np.intp], Point]
 """Coordinates, and what to add to each."""
 _POOL = 4096
 _PAIRS = 60_000
+_FEW = 128
+"""With fewer coordinates than this, pairs of moves have too few sums."""
 _KINK = 0.003
 """How much of a move's effect is expected to be lost at the ReLU kinks that it crosses."""
 _OVERLAP = 0.005
@@ -44,7 +46,7 @@ def stride(residual: Point, slopes: Point, down: Point, up: Point, longest: floa
 
 
 class Pool:
-    """Small single moves, to be combined in twos or fours."""
+    """Small single moves, to be combined a few at a time."""
 
     def __init__(
         self, residual: Point, slopes: Point, influence: Point, down: Point, up: Point, rng: np.random.Generator
@@ -52,7 +54,7 @@ class Pool:
         """`influence` is each coordinate's usual slope. One that is small now only by chance still crosses kinks."""
         live = np.flatnonzero(slopes.any(0))
         # Few features give too few sums of single steps, so each may take several.
-        lengths = np.arange(1, min(32, 256 // max(1, len(live))) + 2)
+        lengths = np.arange(1, (16 // max(1, len(live))) ** 2 + 2)
         where = np.tile(live, 2 * len(lengths))
         amounts = np.repeat(np.concatenate([lengths, -lengths]), len(live)).astype(np.float64)
         allowed = np.where(amounts > 0, up[where] >= amounts, down[where] >= -amounts)
@@ -68,8 +70,17 @@ class Pool:
         self._where, self._amounts, self._risks = (np.append(each, 0) for each in (where, amounts, risks))
         self._effects = np.vstack([effects.T, np.zeros(len(residual))])
         self._halves = np.arange(len(self._where))[:, None]
-        if len(residual) > 1 or len(live) < 128:
+        if len(live) < _FEW:
+            self._halves = self._random_triples(rng)
+        elif len(residual) > 1:
             self._halves = self._small_pairs(rng)
+
+    def _random_triples(self, rng: np.random.Generator) -> NDArray[np.intp]:
+        """Up to three moves, each of another coordinate."""
+        none = len(self._where) - 1
+        triples = np.sort(rng.integers(none + none // 4 + 1, size=(_PAIRS // 8, 3)).clip(max=none))
+        first, second, third = np.where(triples < none, self._where[triples], [-1, -2, -3]).T
+        return np.unique(triples[(first != second) & (second != third) & (first != third)], axis=0)
 
     def _small_pairs(self, rng: np.random.Generator) -> NDArray[np.intp]:
         """Pairs that nearly cancel each other, whose sums lie densely around zero, and all single moves."""
@@ -98,7 +109,7 @@ class Pool:
         risks = self._risks[self._halves].sum(1)
         misses = np.abs(sums[partner] - wanted).max(1)
         costs = misses + _KINK * (risks + risks[partner])
-        for half in np.argsort(costs)[: 2 * most]:
+        for half in np.argsort(costs)[: 8 * most]:
             parts = np.concatenate([self._halves[half], self._halves[partner[half]]])
             yield self._where[parts], self._amounts[parts]
 

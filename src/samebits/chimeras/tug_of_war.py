@@ -17,7 +17,7 @@ from samebits.chimeras.objectives import cross_entropy
 
 @dataclass(frozen=True)
 class TugOfWar:
-    step: float = 0.1
+    step: float = 2.0
     """The paper gives none. docs/chimera-study.md says how this one was tuned."""
     warm_up: int = 2000
     """Steps in which the first backend alone pulls towards every class."""

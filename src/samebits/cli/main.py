@@ -170,7 +170,7 @@ def _numbers(text: str | None) -> list[float] | None:
 
 def main() -> None:
     log = logging.getLogger("samebits")
-    log.addHandler(logging.StreamHandler())
+    log.handlers = [logging.StreamHandler()]
     log.setLevel(logging.INFO)
     log.propagate = False
     try:

@@ -1,6 +1,6 @@
 """Judge backends that were asked for the same precision against one reference."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -77,7 +77,7 @@ class Judge:
             self.splittable = False
             return None
         truth = envelope.truth
-        parts = [Seen(**vars(each) | {"outputs": _take(each.outputs, rows)}) for each in seen]
+        parts = [replace(each, outputs=_take(each.outputs, rows)) for each in seen]
         self.splittable = not truth.effects and all(each.shape[:1] == (len(rows),) for each in truth.outputs.values())
         if self.splittable and not all(self._passes_early(each, envelope) for each in parts):
             whole = self.reference.truth(call).outputs
@@ -126,7 +126,7 @@ class Judge:
             if floats.epsilon(dtype) > 2 * max(floats.epsilon(self.reference.working), self.reference.coarsest):
                 coarse = Envelope(self.reference, call, truth, self._seed, floats.epsilon(dtype))
                 fit = coarse.settle(outputs, _RUNS_BEFORE_DOUBTING_ROWS)
-                if fit.ratio <= 1 and fit.overall > 0.2 and outputs[path].numel() >= 16:
+                if fit.ratio <= 1 and fit.overall > 0.2 and outputs[path].numel() >= 4:
                     name, option = floats.dtype_name(dtype), floats.dtype_option(dtype)
                     message = (
                         f"wrong values, of the size that less precision ({name}) gives: {text}. "

@@ -42,7 +42,7 @@ class Reference:
     def truth(self, call: Call) -> Truth:
         shadow, given = Shadow(self.working), call.to(self._cast)
         outputs, effects = self._run(given, shadow)
-        initial = state_paths(given.tensors, self._buffers.current())
+        initial = state_paths(given.tensors, self._buffers.initial)
 
         def wide(values: trees.Leaves) -> trees.Leaves:
             return {path: shadow.value(each).cpu() for path, each in values.items()}

@@ -60,7 +60,12 @@ class Witness:
         evidence = self._side.evidence() if self._side else None
         fault, doubt = self.fault, self.doubt or (evidence.fallback if evidence else None)
         # The backend's own word names the cause better than its errors do, and holds where no reference exists.
-        if evidence and evidence.lowered and not doubt and (fault is None or fault.kind in ("values", "precision")):
+        if (
+            evidence
+            and evidence.lowered
+            and not doubt
+            and (fault is None or fault.kind in ("values", "precision", "dtype"))
+        ):
             message = f"less precision than was asked for, {evidence.lowered.rstrip('.')}"
             fault = Fault(self.backend.label, "precision", message)
         if not (fault or doubt or self.errors):

@@ -38,6 +38,7 @@ def open_source(path: Path, needs: ImageNeeds, limit: int | None = None) -> Sour
     suffix = path.suffix.lower()
     if not path.exists():
         raise UsageError(f"The inputs {path} do not exist: check the path.")
+    reader: Callable[[Path, ImageNeeds], Source]
     if path.is_dir():
         reader = folder.open_folder
     elif suffix in pictures.SUFFIXES:

@@ -62,4 +62,4 @@ def _as_call(item: object, parameters: list[inspect.Parameter]) -> Call:
 
 
 def _from_numpy(value: Any) -> Any:
-    return torch.from_numpy(np.require(value, requirements="CW")) if isinstance(value, np.ndarray) else value
+    return torch.from_numpy(np.require(value, requirements=["C", "W"])) if isinstance(value, np.ndarray) else value

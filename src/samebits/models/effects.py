@@ -12,21 +12,21 @@ class Buffers:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._initial = {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
+        self.initial = {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
 
-    def current(self) -> Leaves:
+    def _current(self) -> Leaves:
         """A buffer that has changed shape is a cache that the model grows itself, and is left to it."""
         return {
             name: buffer
             for name, buffer in self._module.named_buffers()
-            if name in self._initial and buffer.shape == self._initial[name].shape
+            if name in self.initial and buffer.shape == self.initial[name].shape
         }
 
     def restore(self) -> Leaves:
         """Put back every buffer that changed, and return the values that those had reached."""
-        changed = changes(self._initial, self.current())
+        changed = changes(self.initial, self._current())
         for name in changed:
-            torch_private.set_buffer(self._module, name, self._initial[name].clone())
+            torch_private.set_buffer(self._module, name, self.initial[name].clone())
         return changed
 
 

@@ -35,7 +35,7 @@ class _Sizes:
 
 
 _SIZES = {
-    "fashion": _Sizes(paper=1024, piece=256, algorithm=128, baseline=256, pockets=64, step=0.1),
+    "fashion": _Sizes(paper=1024, piece=256, algorithm=128, baseline=256, pockets=64, step=2.0),
     "cifar": _Sizes(paper=1024, piece=32, algorithm=7, baseline=24, pockets=16, step=0.03),
     "imagenet": _Sizes(paper=128, piece=4, algorithm=0, baseline=0, pockets=4, step=0.03),
 }

@@ -88,7 +88,7 @@ class Trials:
         return figures, {f"{each.index:06}": each.input for each in found.chimeras}
 
     def _chimeras(self, search: Experiment, start: int, stop: int) -> list[Tensor]:
-        found = {}
+        found: dict[str, Tensor] = {}
         for first in range(start, min(stop, search.samples), search.piece):
             self.make(search, first, wait=True)
             found |= self._journal.tensors(search.name, first)

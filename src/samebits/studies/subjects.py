@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -33,8 +34,7 @@ def cifar_network() -> nn.Module:
 
     blocks = [[*convolution(channels), *convolution(128), nn.MaxPool2d(3)] for channels in (3, 128, 128)]
     dense = [[nn.Linear(width, 512), nn.ReLU(), nn.Dropout()] for width in (128, 512)]
-    layers = [layer for group in (*blocks, [nn.Flatten()], *dense) for layer in group]
-    return nn.Sequential(*layers, nn.Linear(512, 10))
+    return nn.Sequential(*chain(*blocks), nn.Flatten(), *chain(*dense), nn.Linear(512, 10))
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Routing(OperatorMode):
     def _convolution(self, images: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
         """One product of the filters with the unfolded patches, for each sample and group."""
         groups = settings[-1]
-        stride, padding, dilation = ((list(each) * 2)[: images.ndim - 2] for each in settings[:3])
+        stride, padding, dilation = ((tuple(each) * 2)[: images.ndim - 2] for each in settings[:3])
         if images.ndim == 3:
             flat = images[:, :, None], weight[:, :, None], bias, [1, *stride], [0, *padding], [1, *dilation], groups
             return self._convolution(*flat)[:, :, 0]

@@ -1,0 +1,100 @@
+"""Healthy backends raise no false alarm."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import against
+from torch import nn
+from zoo import Zoo
+
+import samebits as sb
+from samebits.comparison.reference import Reference
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_eager_is_within_rounding_on_every_operator(dtype):
+    result = sb.compare(Zoo(), list(torch.randn(3, 8, 64).to(dtype)), ["eager", "eager"])
+    assert result.verdict == "identical", str(result)
+
+
+@pytest.mark.parametrize("backend", ["inductor", "onnxruntime", "openvino:dtype=f32"])
+def test_other_backends_are_within_rounding_on_every_operator(backend, x):
+    result = sb.compare(Zoo(), x, ["eager", backend])
+    assert result.verdict == "rounding", str(result)
+
+
+@pytest.mark.parametrize("values", [torch.rand(4, 50_000), torch.full((4, 50_000), 0.1)])
+def test_a_long_sum_in_one_line_is_rounding(values):
+    result = against(lambda x: x.sum(1), values, lambda x: np.cumsum(x.numpy(), 1)[:, -1])
+    assert result.verdict == "rounding"
+
+
+def test_a_tie_broken_the_other_way_is_a_changed_answer():
+    values = torch.tensor([[0.0, 5, 5, 1], [9, 1, 2, 3]])
+    result = against(lambda x: x.argmax(1), values, lambda x: 3 - x.flip(1).argmax(1))
+    assert (result.verdict, result.flips, result.ok) == ("rounding", [0], False)
+
+
+def test_a_floor_that_rounding_tips_is_no_fault():
+    values = torch.arange(1.0, 400).view(1, -1) * 0.7
+    assert against(lambda x: (x / 0.7).floor(), values, lambda x: (x * (1 / 0.7)).floor()).verdict == "rounding"
+
+
+@pytest.mark.parametrize("model", [lambda x: x - x.mean(0), lambda x: x.cumsum(0), lambda x: x / x.abs().max()])
+def test_samples_that_depend_on_their_neighbours_are_judged_together(model, x):
+    assert sb.compare(model, [x, x * 2], ["eager", "eager"]).verdict == "identical"
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.LSTM(64, 32, batch_first=True),
+        lambda: nn.GRU(64, 32),
+        lambda: nn.TransformerEncoderLayer(64, 4, 32, batch_first=True).eval(),
+        lambda: nn.BatchNorm1d(8),
+        lambda: lambda x: torch.fft.rfft(x),
+        lambda: lambda x: torch.fft.irfft(torch.fft.rfft(x).conj()).abs(),
+        lambda: lambda x: torch.linalg.solve(x[:, :, :8] + 4 * torch.eye(8), x),
+        lambda: lambda x: torch.cdist(x, x.flip(0)),
+        lambda: lambda x: x[x > 0].unique(),
+        lambda: lambda x: x.view(torch.int32) >> 20,
+        lambda: lambda x: (x.sum().item(), {"name": "text"}),
+    ],
+)
+def test_fused_and_unusual_operators_have_a_reference(build):
+    result = sb.compare(build(), torch.randn(3, 8, 64), ["eager", "eager"])
+    assert result.verdict == "identical", str(result)
+
+
+def reference(model, *args):
+    truth = Reference(sb.load_model(model).module, None, torch.float32, 0).truth(sb.Call(args))
+    return truth.outputs[""]
+
+
+def test_the_reference_widens_inner_casts_to_the_working_precision(x):
+    assert torch.equal(reference(lambda x: (x.float() / 3).exp(), x), (x.double() / 3).exp())
+
+
+def test_the_reference_follows_writes_through_views(x):
+    def model(x):
+        y = x / 3
+        y[:, ::2].mul_(0.1)
+        y.T[0] = y[:, 1] / 7
+        return y
+
+    assert torch.equal(reference(model, x), model(x.double()))
+
+
+def test_the_reference_shows_the_model_its_own_dtype(x):
+    assert reference(lambda x: x * 0 + torch.finfo(x.dtype).eps, x)[0, 0] == 2.0**-23
+
+
+def test_nan_that_the_inputs_hold_is_agreement(x):
+    x[2, 3] = torch.nan
+    result = sb.compare(torch.exp, x, ["eager", "eager"])
+    assert (result.verdict, result.findings) == ("identical", set())
+
+
+def test_nan_from_finite_inputs_is_a_finding(x):
+    result = sb.compare(torch.log, x.abs().index_fill(0, torch.tensor([4]), -1), ["eager", "eager"])
+    assert (result.verdict, result.nan_samples, result.findings) == ("identical", [4], {"nan"})

@@ -1,0 +1,20 @@
+import pytest
+
+import samebits as sb
+
+MISSING = {each.name: each.missing for each in sb.list_backends()}
+
+
+def needs(name, spec=None):
+    """A backend as a test parameter, skipped with the reason where it cannot run."""
+    return pytest.param(spec or name, marks=pytest.mark.skipif(bool(MISSING[name]), reason=f"{name}: {MISSING[name]}"))
+
+
+def against(model, inputs, served, **options):
+    """Compare eager with a function that stands for a served model."""
+    declared = {"dtype": options.pop("dtype")} if "dtype" in options else {}
+    return sb.compare(model, inputs, ["eager", sb.Backend.from_callable(served, "served", **declared)], **options)
+
+
+def faults(result):
+    return [(fault.side, fault.kind) for fault in result.faults]
