@@ -6,7 +6,7 @@ other, with the images already decoded. The comparison gets the same decoded bat
 
 import itertools
 import os
-import resource
+import re
 import sys
 import tempfile
 import time
@@ -26,6 +26,10 @@ def distinct_batches(decoded, samples):
     return itertools.islice(rounds, samples // len(decoded[0]))
 
 
+def peak_mib():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def seconds(work):
     start = time.perf_counter()
     work()
@@ -41,9 +45,10 @@ def main(folder, samples=1024):
         file = Path(scratch, "model.onnx")
         torch.onnx.export(model.module, (decoded[0],), file, input_names=["x"], verbose=False)
         for count in (samples // 8, samples):
+            Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far, which is the export's.
             start = time.perf_counter()
             result = sb.compare(model, distinct_batches(decoded, count), ["eager", f"onnxruntime:file={file}"])
-            took, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            took, peak = time.perf_counter() - start, peak_mib()
             judged = len(result.sides[0].errors)
             print(f"{count} images: {result.verdict} in {took:.1f} s, {judged} in float64, peak {peak:.0f} MiB")
         session = onnxruntime.InferenceSession(file)

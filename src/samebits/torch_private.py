@@ -16,7 +16,7 @@ class OperatorMode(TorchDispatchMode):
     """Sees each ATen operator that runs inside its `with` block."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -14,6 +14,8 @@ from samebits.backends.runner import Evidence, Runner
 from samebits.inputs.call import Call
 from samebits.models.model import main_device
 
+_CUDNN: Any = torch.backends.cudnn
+
 
 class Eager(Runner):
     summary = "PyTorch, operator by operator"
@@ -53,8 +55,8 @@ class Eager(Runner):
             precision = "tf32" if self.options["tf32"] else "ieee"
             with (
                 ambient.attribute(torch.backends.cuda.matmul, "fp32_precision", precision),
-                ambient.attribute(torch.backends.cudnn.conv, "fp32_precision", precision),
-                ambient.attribute(torch.backends.cudnn.rnn, "fp32_precision", precision),  # type: ignore[attr-defined]
+                ambient.attribute(_CUDNN.conv, "fp32_precision", precision),
+                ambient.attribute(_CUDNN.rnn, "fp32_precision", precision),
             ):
                 yield
 
@@ -94,8 +96,8 @@ class Eager(Runner):
             return None
         kinds = {
             nn.Linear: torch.backends.cuda.matmul,
-            nn.Conv1d | nn.Conv2d | nn.Conv3d: torch.backends.cudnn.conv,
-            nn.RNNBase: torch.backends.cudnn.rnn,  # type: ignore[attr-defined]
+            nn.Conv1d | nn.Conv2d | nn.Conv3d: _CUDNN.conv,
+            nn.RNNBase: _CUDNN.rnn,
         }
         allowed = [kind for kind, flags in kinds.items() if flags.fp32_precision == "tf32"]
         has_tf32 = torch.cuda.get_device_capability(self.device) >= (8, 0)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 FREE_WORK = 3e10
 """Multiply-adds of reference work that any comparison may spend: a few seconds."""
-SHARE = 0.03
+SHARE = 0.02
 """And this share of one reference pass over all samples."""
 _RUNS_PER_SAMPLE = 4
 _ALWAYS = 4

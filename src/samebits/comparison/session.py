@@ -143,7 +143,7 @@ class Session:
                 f"The float64 reference ran on {judged:,} of {self.samples:,} samples: "
                 "those that differed most, the changed ones and a random few."
             )
-        if self._answer and self._answer.assumed:
+        if self._answer and self._answer.assumed and not self._lineup.model.classes:
             what = "the argmax of the output" if self._answer.kind == "argmax" else "the integer outputs"
             notes.append(f"The answer is taken to be {what}; set answer (--answer) if it is not.")
         if any(judge.lost_input_writes for judge in self._court.judges.values()):

@@ -56,9 +56,10 @@ def margins(pair: Pair) -> str | None:
     gaps = gaps[usable].clip(differences.min() / 4)
     shown = np.argsort(gaps)[np.unique(np.geomspace(1, len(gaps), 4 * _MOST_POINTS).astype(int) - 1)]
     figure, axes = _axes("difference between the backends", "margin of the answer")
-    span = np.array([differences.min() / 2, differences.max() * 2])
+    span = np.array([differences.min() / 5, differences.max() * 5])
     axes.loglog(differences[shown], gaps[shown], ".", alpha=0.6, label="samples")
     axes.fill_between(span, span[0] / 4, 2 * span, color="tab:red", alpha=0.15, label="the answer can change")
+    axes.tick_params(which="minor", labelbottom=False)
     axes.set(xlim=span, ylim=(span[0] / 4, None))
     return _rendered(figure, axes)
 

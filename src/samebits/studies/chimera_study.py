@@ -65,7 +65,7 @@ class Study:
 def _experiments(subject: str, sizes: _Sizes, libraries: Sequence[str], scale: str) -> Iterator[tuple[str, Experiment]]:
     """Each with the table that it belongs to."""
     pairs = list(itertools.combinations(libraries, 2))
-    lattice = Experiment(subject, pairs[0], "lattice", sizes.paper, sizes.piece)
+    lattice = Experiment(subject, pairs[0], "lattice, random target", sizes.paper, sizes.piece)
     algorithm = TugOfWar(sizes.step, *((20, 30) if scale == "quick" else (2000, 3000)))
 
     def slow(label: str, samples: int, **changes: Any) -> Experiment:
