@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from samebits.reports.writing import write_json as write_json
     from samebits.workflows.auditing import Audit as Audit
     from samebits.workflows.auditing import audit as audit
+    from samebits.workflows.sweeping import Sweep as Sweep
+    from samebits.workflows.sweeping import sweep as sweep
 
 # Names load on first use, so that `samebits --help` does not wait for PyTorch.
 _HOMES = {
@@ -51,6 +53,7 @@ _HOMES = {
     "workflows.auditing": ("Audit", "audit"),
     "chimeras.saving": ("save_chimeras",),
     "reports.writing": ("write_html", "write_json"),
+    "workflows.sweeping": ("Sweep", "sweep"),
     "errors": ("CannotRun", "Crashed", "SamebitsError", "UsageError"),
     "inputs.call": ("Call",),
     "models.loading": ("load_model",),

@@ -43,7 +43,7 @@ def folder(tmp_path):
         "file,label\na.png,4\nb.PNG,5\ncats/é.png,6\n",
         "\ufeffFile;Label\r\na.png;4\r\n\r\nb.PNG;5\r\n;\r\ncats\\e\u0301.png;6",
         'My labels\n\nlabel, file,\n4.0, "a.png"\n5 , b.PNG\n6,./cats/é.png\n',
-        "file\tlabel\na.png\t4\nb.PNG\t5\ncats/é.png\t6\n",
+        "file\tlabel\na.png\t4.000000000000000000e+00\nb.PNG\t5\ncats/é.png\t6\n",
     ],
 )
 def test_a_folder_with_labels_as_people_save_them(folder, table):

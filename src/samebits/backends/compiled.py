@@ -94,10 +94,11 @@ class Inductor(Eager):
 
     def evidence(self) -> Evidence:
         plain = super().evidence()
+        shapes = {None: "static until they vary", True: "dynamic", False: "static"}[self.options.get("dynamic")]
         return replace(
             plain,
             work=f"{self._graphs} graphs with {self._kernels} kernels compiled, run {self._executions} times",
-            details=plain.details | {"graph breaks": str(self._breaks)},
+            details=plain.details | {"graph breaks": str(self._breaks), "shapes": shapes},
             fallback=plain.fallback or self._fallback,
         )
 

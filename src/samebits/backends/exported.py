@@ -62,7 +62,7 @@ def input_names(call: Call) -> list[str]:
 
 
 class Exported(Runner):
-    writes_inputs = False
+    writes_inputs = keeps_cache = False
     accepts: ClassVar[dict[str, Parser]] = parse.COMMON | {"file": parse.file}
 
     def __init__(self, module: nn.Module, options: Options, dtype: torch.dtype) -> None:

@@ -61,4 +61,16 @@ def file(text: str) -> Path:
     raise ValueError("the path of a file that exists")
 
 
-COMMON: dict[str, Parser] = {"dtype": dtype, "device": device, "batch": count(65536), "threads": count(1024)}
+FOR_PROMPTS: dict[str, Parser] = {
+    "padding": choice("left", "right"),
+    "cache": switch,
+    "neighbours": choice("own", "noise"),
+}
+COMMON: dict[str, Parser] = {
+    "dtype": dtype,
+    "device": device,
+    "batch": count(65536),
+    "threads": count(1024),
+    "attention": choice("eager", "sdpa", "flex_attention", "flash_attention_2"),
+    **FOR_PROMPTS,
+}

@@ -39,6 +39,8 @@ class Runner(ABC):
     accepts: ClassVar[dict[str, Parser]] = COMMON
     writes_inputs: ClassVar[bool] = True
     """False where the backend only ever sees copies of its inputs, as an exported graph does."""
+    keeps_cache: ClassVar[bool] = True
+    """Whether a language model's KV cache can pass through it."""
 
     def __init__(self, module: nn.Module, options: Options, dtype: torch.dtype) -> None:
         """`dtype` is the precision asked for: the option's, or else the model's own."""

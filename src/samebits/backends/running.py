@@ -4,7 +4,8 @@ from typing import Any
 
 from samebits.backends.backend import BackendLike
 from samebits.backends.lineup import line_up
-from samebits.errors import CannotRun, Crashed
+from samebits.errors import CannotRun, Crashed, UsageError
+from samebits.inputs.prompts import are_prompts
 from samebits.inputs.python import is_one_call
 from samebits.models.loading import ModelLike
 
@@ -14,6 +15,8 @@ def run(model: ModelLike, inputs: object, on: BackendLike = "eager", *, seed: in
 
     Raises `CannotRun` if the backend fell back, since the outputs would not be that backend's.
     """
+    if are_prompts(inputs):
+        raise UsageError("run takes tensors: tokenise the prompts first, or give them to compare.")
     with line_up(model, [on], at_least=1, seed=seed) as lineup:
         (backend,), side, outputs = lineup.backends, None, []
         for call in lineup.calls(inputs, None)[0]:

@@ -17,7 +17,9 @@ from samebits.models.loading import built
 
 class Served(Runner):
     summary = "your own callable: python:call=file.py:name"
-    accepts: ClassVar[dict[str, Parser]] = COMMON | {"call": str}
+    accepts: ClassVar[dict[str, Parser]] = {key: each for key, each in COMMON.items() if key != "attention"} | {
+        "call": str
+    }
 
     def __init__(self, module: nn.Module, options: Options, dtype: torch.dtype) -> None:
         target = options["call"]

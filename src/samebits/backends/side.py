@@ -10,6 +10,7 @@ from torch import Tensor
 
 from samebits import progress, trees
 from samebits.backends.backend import Backend
+from samebits.backends.options import FOR_PROMPTS
 from samebits.backends.runner import Evidence
 from samebits.errors import Crashed, SamebitsError, UsageError, brief
 from samebits.inputs.call import Call
@@ -59,6 +60,14 @@ class LocalSide:
         options, foreign = backend.options, backend.runner.is_foreign(backend.options)
         self._dtype, self._device = None if foreign else options.get("dtype"), options.get("device")
         module = private_copy(model.module, self._dtype, self._device)
+        if "attention" in options:
+            _set_attention(module, options["attention"])
+        if example.procedure is not None:
+            # Each batch of prompts has another length, and static shapes would compile for each.
+            options = {"dynamic": True, **options}
+        elif idle := options.keys() & FOR_PROMPTS.keys():
+            raise UsageError(f"{min(idle)}= has no effect on tensors: drop it, or give a text model prompts.")
+        self._serving = options if backend.runner.keeps_cache else {**options, "cache": None}
         self.runner = backend.runner(module, options, asked_dtype(backend, model, example))
         self.runner.announce = announce
         self._buffers = Buffers(self.runner.module)
@@ -85,7 +94,8 @@ class LocalSide:
         for part in parts:
             self._batches.add(part.samples)
             try:
-                output = self.runner.forward(part)
+                forward, procedure = self.runner.forward, part.procedure
+                output = procedure.serve(forward, part, self._serving) if procedure else forward(part)
                 # The copy outlives the next call, which overwrites a CUDA graph's outputs.
                 outputs.append(trees.map_tensors(output, lambda tensor: tensor.detach().to("cpu", copy=True)))
             except SamebitsError:
@@ -101,6 +111,17 @@ class LocalSide:
 
     def close(self) -> None:
         pass
+
+
+def _set_attention(module: Any, kind: str) -> None:
+    try:
+        module.set_attn_implementation(kind)
+        if module.config._attn_implementation != kind:
+            raise ValueError("the model kept its own")
+    except (AttributeError, ValueError, ImportError) as error:
+        raise UsageError(
+            f"Cannot set attention={kind} ({brief(error)}): it needs a Hugging Face model that has it."
+        ) from None
 
 
 def _joined(outputs: list[Any], parts: list[Call]) -> Any:

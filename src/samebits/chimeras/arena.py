@@ -13,7 +13,8 @@ from torch import Tensor
 from samebits import ambient, floats, trees
 from samebits.backends.eager import Eager
 from samebits.backends.lineup import Lineup
-from samebits.backends.side import LocalSide, Side
+from samebits.backends.side import LocalSide
+from samebits.chimeras.bench import Bench, Spent
 from samebits.chimeras.domain import Point, Space
 from samebits.chimeras.objectives import Objectives
 from samebits.chimeras.results import Chimera
@@ -24,24 +25,18 @@ from samebits.inputs.call import Call
 from samebits.models.copying import private_copy
 
 
-class Spent(Exception):
-    """This sample's passes, or the whole search's time, ran out."""
-
-
-class Arena:
+class Arena(Bench):
     """The backends, at batch size 1 unless they say otherwise, and an eager model for gradients."""
 
     def __init__(self, lineup: Lineup, example: Tensor, answer: Answer) -> None:
-        self.model, self._answer = lineup.model, answer
-        self.labels = [backend.label for backend in lineup.backends]
-        call = Call((self.model.prepare(example[None]),))
+        self._answer, call = answer, Call((lineup.model.prepare(example[None]),))
         self.classes = len(self._class_scores(lineup.check_input(call)))
+        super().__init__(lineup, call)
         if self.classes < len(self.labels):
             raise UsageError(f"{len(self.labels)} backends cannot all differ over {self.classes} classes: use fewer.")
         # Half-precision gradients are too coarse to tell pixels apart, and slow on most CPUs.
         self._guide_dtype = torch.float64 if self.model.dtype == torch.float64 else torch.float32
         self._guide = private_copy(self.model.module, self._guide_dtype).requires_grad_(False)
-        self.sides: list[Side] = [lineup.open(backend, call) for backend in lineup.backends]
         self._own = {
             index: (side, side.runner)
             for index, side in enumerate(self.sides)
@@ -51,9 +46,6 @@ class Arena:
         for _, runner in self._own.values():
             runner.module.requires_grad_(runner.options.get("grad", False))
         self.has_own_gradients = len(self._own) == len(self.sides)
-        self.current = 0
-        """The backend that was asked last, and so the one to blame for an error."""
-        self.differed = False
 
     def _class_scores(self, output: Any) -> Tensor:
         found = {"": output} if isinstance(output, Tensor) else trees.leaves(output)
@@ -73,11 +65,8 @@ class Arena:
         return values[0]
 
     def scores(self, index: int, batch: Tensor) -> Tensor:
-        """One backend's class scores for a batch of one. With `batch=N`, the sample is its own neighbours."""
-        side, self.current = self.sides[index], index
-        if copies := side.backend.options.get("batch"):
-            batch = batch.repeat(copies, *[1] * (batch.ndim - 1))
-        scores = self._class_scores(side.run(Call((batch,))))
+        """One backend's class scores for a batch of one."""
+        scores = self._class_scores(self.output(index, Call((batch,))))
         if len(scores) != self.classes:
             raise Crashed(f"it gave {len(scores)} scores for {self.classes} classes")
         return scores
@@ -93,12 +82,6 @@ class Arena:
             side, runner = self._own[index]
             return lambda batch: self._class_scores(runner.module(*side.place(Call((batch,))).args)), runner.running
         return lambda batch: self._class_scores(self._guide(batch.to(self._guide_dtype))), ambient.uncompiled
-
-    def fallback(self) -> str | None:
-        for label, side in zip(self.labels, self.sides, strict=True):
-            if (evidence := side.evidence()) and evidence.fallback:
-                return f"{label}: {evidence.fallback}"
-        return None
 
 
 @dataclass

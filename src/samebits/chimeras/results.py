@@ -4,8 +4,6 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch import Tensor
-
 from samebits.backends.runner import Evidence
 from samebits.results import Rate, document, plain
 
@@ -16,12 +14,12 @@ class Chimera:
 
     index: int
     name: str
-    input: Tensor
-    """In the shape and dtype of one sample."""
-    original: Tensor = field(metadata={"json": False})
-    answers: dict[str, int]
+    input: Any
+    """A tensor in the shape and dtype of one sample, or a prompt's text."""
+    original: Any = field(metadata={"json": False})
+    answers: dict[str, int | str]
     change: float
-    """The largest change to one pixel or feature, in the sample's own units."""
+    """The largest change to one pixel or feature, in the sample's own units, or the number of words changed."""
     passes: int
     """Forward and backward passes spent on it."""
 
@@ -75,7 +73,9 @@ class Search:
     def findings(self) -> set[str]:
         return {name for name, found in {"fault": self.verdict == "fault", "chimeras": self.chimeras}.items() if found}
 
-    def class_name(self, label: int) -> str:
+    def class_name(self, label: int | str) -> str:
+        if isinstance(label, str):
+            return repr(label)
         return f"{self.classes[label]} ({label})" if label < len(self.classes) else str(label)
 
     @property
@@ -86,7 +86,8 @@ class Search:
         if self.chimeras:
             return (
                 f"Chimeras: valid inputs split {both} near {len(self.chimeras):,} of {self.searched:,} samples, "
-                f"with a median largest change of {self.median_change:.3g}."
+                f"with a median {'change' if self.method == 'words' else 'largest change'} of {self.median_change:.3g}"
+                f"{' words' * (self.method == 'words')}."
             )
         if not self.differed:
             return f"No chimera: {both} gave the same scores on every input tried near {self.searched:,} samples."
@@ -96,6 +97,8 @@ class Search:
     def next_step(self) -> str:
         if self.verdict:
             return "Remove the cause above and search again."
+        if self.chimeras and self.method == "words":
+            return "Nearly every healthy model has chimeras. If strangers write your prompts, validate where you serve."
         if self.chimeras:
             return (
                 "Nearly every healthy model has chimeras. If strangers choose your inputs, "

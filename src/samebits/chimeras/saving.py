@@ -2,8 +2,10 @@
 
 import hashlib
 import io
+import json
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +14,19 @@ import torch
 from samebits.chimeras.results import Chimera
 from samebits.files import write_atomically
 from samebits.inputs.pictures import chimera_png, is_picture
+from samebits.inputs.prompts import CHIMERA_KEY, Prompt
 
 
 def save_chimeras(chimeras: Iterable[Chimera], folder: Path | str) -> list[Path]:
-    """PNG for 8-bit images, and otherwise .npy with one sample. A digest in each name keeps earlier ones safe."""
+    """PNG for 8-bit images, .jsonl for prompts, else .npy with one sample. A digest in the name keeps others safe."""
     files = []
     for chimera in chimeras:
-        if is_picture(chimera.input):
+        if isinstance(prompt := chimera.original, Prompt):
+            changed = replace(prompt, text=chimera.input)
+            row = {"prompt": changed.text} if prompt.before is None else {"messages": changed.messages}
+            extras = {"choices": prompt.choices or None, "answer": prompt.answer, CHIMERA_KEY: True}
+            content, suffix = json.dumps({**row, **extras}).encode() + b"\n", "jsonl"
+        elif is_picture(chimera.input):
             content, suffix = chimera_png(chimera.input), "png"
         else:
             values = chimera.input.float() if chimera.input.dtype == torch.bfloat16 else chimera.input

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,7 +16,8 @@ from torch import Tensor
 from samebits import progress
 from samebits.backends.backend import BackendLike
 from samebits.backends.lineup import TIMEOUT, Lineup, check_limit, line_up
-from samebits.chimeras.arena import Arena, Hunt, Spent
+from samebits.chimeras.arena import Arena, Hunt
+from samebits.chimeras.bench import Bench, Spent
 from samebits.chimeras.binary_search import binary_search
 from samebits.chimeras.boundary_samples import boundary_samples
 from samebits.chimeras.carlini_wagner import carlini_wagner
@@ -24,10 +25,14 @@ from samebits.chimeras.domain import Domain, Point, Space
 from samebits.chimeras.lattice import lattice
 from samebits.chimeras.pocket_analysis import measure_pockets
 from samebits.chimeras.results import Chimera, Search
+from samebits.chimeras.text_arena import TextArena
 from samebits.chimeras.tug_of_war import TugOfWar
+from samebits.chimeras.word_search import WordSearch
 from samebits.comparison.answers import Answer, AnswerLike, parse_answer
+from samebits.comparison.prompted import text_of
 from samebits.errors import CannotRun, Crashed, UsageError
 from samebits.inputs.loading import open_source
+from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.inputs.sample import Sample, Source
 from samebits.models.loading import ModelLike
 from samebits.models.model import Model
@@ -44,6 +49,9 @@ METHODS: dict[str, Method] = {
 TARGETS = ("nearest", "random")
 PASSES = 2000
 """For each sample and pair of backends. The paper's methods have their own numbers of steps."""
+TEXT_PASSES = 3000
+S = TypeVar("S")
+B = TypeVar("B", bound=Bench)
 
 
 @dataclass(frozen=True)
@@ -96,7 +104,7 @@ def search(
 ) -> Search:
     """Find, near each sample, a valid input on which every backend gives another answer.
 
-    `images` is a path, or a tensor with samples first. The model receives `preprocess(images.float() / 255)` for
+    `images` is a path, prompts, or a tensor with samples first. The model receives `preprocess(images.float() / 255)` for
     uint8, likewise for uint16, and floats as they are. `passes` limits the work on one sample; `budget`, in
     seconds, limits the whole search. `pockets` is the number of chimeras to measure the pockets of.
     """
@@ -104,11 +112,10 @@ def search(
     with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:
         if preprocess is not None:
             lineup.model = replace(lineup.model, preprocess=preprocess)
-        return search_lineup(lineup, open_samples(images, labels, lineup.model, limit), plan)
+        return search_inputs(lineup, images, labels, limit, plan)
 
 
 def open_samples(images: object, labels: Any, model: Model, limit: int | None) -> Source:
-    check_limit(limit)
     if isinstance(images, str | os.PathLike):
         return open_source(Path(images), model.needs, limit)
     if not isinstance(images, Tensor | np.ndarray) or images.ndim < 2 or not len(images):
@@ -127,24 +134,66 @@ def open_samples(images: object, labels: Any, model: Model, limit: int | None) -
 
 def search_lineup(lineup: Lineup, source: Source, plan: Plan, first: int = 0, stop: int | None = None) -> Search:
     """Search near the samples from index `first` up to `stop`."""
-    total = (stop or source.count) - first
+
+    def hunt(arena: Arena, index: int, sample: Sample, deadline: float) -> Chimera | None:
+        return _hunt(arena, index, sample, source, plan, deadline)
+
+    samples, total = itertools.islice(enumerate(source.read()), first, stop), (stop or source.count) - first
+    return _search(lineup, plan, samples, total, lambda sample: Arena(lineup, _only_tensor(sample), plan.rule), hunt)
+
+
+def search_prompts(lineup: Lineup, prompts: list[Prompt], plan: Plan) -> Search:
+    if (plan.method, plan.target, plan.domain, plan.rule.kind) not in [
+        ("lattice", "nearest", Domain(), each) for each in ("auto", "argmax")
+    ]:
+        raise UsageError("The search over text has one method, target and domain: drop those settings.")
+    text = text_of(lineup.model)
+    for prompt in prompts:
+        text.encode(prompt)
+        text.choice_tokens(prompt)
+
+    def hunt(arena: TextArena, index: int, prompt: Prompt, deadline: float) -> Chimera | None:
+        return WordSearch(arena, index, prompt, plan.passes or TEXT_PASSES, deadline).run()
+
+    found = _search(lineup, plan, enumerate(prompts), len(prompts), lambda prompt: TextArena(lineup, prompt), hunt)
+    return replace(found, method="words")
+
+
+def search_inputs(lineup: Lineup, inputs: object, labels: Any, limit: int | None, plan: Plan) -> Search:
+    check_limit(limit)
+    if are_prompts(inputs):
+        return search_prompts(lineup, read_prompts(inputs, limit), plan)
+    return search_lineup(lineup, open_samples(inputs, labels, lineup.model, limit), plan)
+
+
+def _search(
+    lineup: Lineup,
+    plan: Plan,
+    samples: Iterable[tuple[int, S]],
+    total: int,
+    open_arena: Callable[[S], B],
+    hunt: Callable[[B, int, S, float], Chimera | None],
+) -> Search:
     start, arena, chimeras, searched = time.monotonic(), None, [], 0
     deadline = start + (plan.budget or math.inf)
     verdict: Any = None
     problem = measured = None
     try:
         with progress.task("Searching", total) as advance:
-            for index, sample in itertools.islice(enumerate(source.read()), first, stop):
-                arena = arena or Arena(lineup, _only_tensor(sample), plan.rule)
-                chimera = _hunt(arena, index, sample, source, plan, deadline)
-                if chimera is None and time.monotonic() > deadline:
-                    break
+            for index, sample in samples:
+                arena = arena or open_arena(sample)
+                try:
+                    chimera = hunt(arena, index, sample, deadline)
+                except Spent:
+                    chimera = None
+                    if time.monotonic() > deadline:
+                        break
                 chimeras += [chimera] if chimera else []
                 searched += 1
                 advance(1)
-                if searched == 1 and arena.fallback():
+                if time.monotonic() > deadline or (searched == 1 and arena.fallback()):
                     break
-        if arena and chimeras and plan.pockets > 0 and time.monotonic() < deadline:
+        if isinstance(arena, Arena) and chimeras and plan.pockets > 0 and time.monotonic() < deadline:
             measured = measure_pockets(arena, [each.input for each in chimeras[: plan.pockets]], 16, plan.seed)
         problem = arena.fallback() if arena else None
         if not (problem or searched):
@@ -191,16 +240,13 @@ def _hunt(arena: Arena, index: int, sample: Sample, source: Source, plan: Plan, 
     rng = np.random.default_rng([plan.seed, index])
     passes = plan.passes or (PASSES * math.comb(count, 2) ** 2 if method is lattice else math.inf)
     hunt = Hunt(arena, index, sample.name, Space(values, plan.domain, arena.model), (), rng, others, passes, deadline)
-    try:
-        scores = hunt.scores(hunt.space.start)
-        if hunt.splits(scores) and (chimera := hunt.confirm(hunt.space.start)):
-            return chimera
-        if not np.array_equal(scores[0], again := hunt.scores(hunt.space.start, [0])[0], equal_nan=True):
-            _refuse_if_random(scores[0], again)
-        hunt.classes = _classes(scores[0], sample.label, plan.target, count, rng)
-        return next(filter(None, map(hunt.confirm, method(hunt))), None)
-    except Spent:
-        return None
+    scores = hunt.scores(hunt.space.start)
+    if hunt.splits(scores) and (chimera := hunt.confirm(hunt.space.start)):
+        return chimera
+    if not np.array_equal(scores[0], again := hunt.scores(hunt.space.start, [0])[0], equal_nan=True):
+        _refuse_if_random(scores[0], again)
+    hunt.classes = _classes(scores[0], sample.label, plan.target, count, rng)
+    return next(filter(None, map(hunt.confirm, method(hunt))), None)
 
 
 def _refuse_if_random(first: Point, second: Point) -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -54,6 +54,9 @@ def audit(
     search_samples: Annotated[int, typer.Option(min=1, metavar="N", help="Search near the first N samples.")] = 16,
     fail_on: Annotated[str, typer.Option(help="Findings that give exit code 1; also: chimeras.")] = "fault,flips,nan",
     out: arg.Out = Path("chimeras"),
+    new_tokens: arg.NewTokens = 16,
+    decode: arg.Decode = "4",
+    sweep: arg.Sweep = False,
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
@@ -65,23 +68,22 @@ def audit(
     from samebits.cli.output import Output, parse_findings
 
     output, failing = Output(json, html, out, _reads(model, inputs)), parse_findings(fail_on)
+    shared = _shared(answer, new_tokens, decode, seed, timeout)
     with output.working():
         result = sb.audit(
             model,
             inputs,
             on,
-            answer=answer,
             limit=limit,
-            seed=seed,
             budget=budget,
             search_samples=search_samples,
-            isolate=True,
-            timeout=timeout,
             on_verdict=output.comparison,
+            **shared,
         )
+        swept = sb.sweep(model, inputs, on, limit=limit, **shared) if sweep else None
     output.rest_of_audit(result)
     output.save(result.chimeras)
-    output.finish(result, failing)
+    output.finish(result, failing, swept)
 
 
 @app.command()
@@ -89,6 +91,9 @@ def compare(
     model: arg.Model,
     inputs: arg.Inputs,
     on: arg.On,
+    new_tokens: arg.NewTokens = 16,
+    decode: arg.Decode = "4",
+    sweep: arg.Sweep = False,
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
@@ -100,10 +105,11 @@ def compare(
     from samebits.cli.output import Output
 
     output = Output(json, html, None, _reads(model, inputs))
+    shared = _shared(answer, new_tokens, decode, seed, timeout)
     with output.working():
-        result = sb.compare(model, inputs, on, answer=answer, limit=limit, seed=seed, isolate=True, timeout=timeout)
-    output.comparison(result)
-    output.finish(result)
+        output.comparison(result := sb.compare(model, inputs, on, limit=limit, **shared))
+        swept = sb.sweep(model, inputs, on, limit=limit, **shared) if sweep else None
+    output.finish(result, sweep=swept)
 
 
 @app.command()
@@ -155,6 +161,17 @@ def search(
     output.search(result)
     output.save(result.chimeras)
     output.finish(result)
+
+
+def _shared(answer: str, new_tokens: int, decode: str, seed: int, timeout: float) -> dict[str, Any]:
+    return {
+        "answer": answer,
+        "new_tokens": new_tokens,
+        "decode": decode,
+        "seed": seed,
+        "isolate": True,
+        "timeout": timeout,
+    }
 
 
 def _reads(model: str, inputs: Path) -> list[Path]:

@@ -15,6 +15,7 @@ from samebits.files import check_writable
 from samebits.reports.terminal import Terminal
 from samebits.reports.writing import write_html, write_json
 from samebits.workflows.auditing import Audit
+from samebits.workflows.sweeping import Sweep
 
 FINDINGS = ("fault", "flips", "nan", "chimeras")
 
@@ -46,11 +47,16 @@ class Output(Terminal):
                 f"Saved {len(chimeras):,} in {self._folder}: give it to samebits compare to see them split again."
             )
 
-    def finish(self, result: Comparison | Search | Audit, fail_on: Collection[str] = FINDINGS) -> None:
+    def finish(
+        self, result: Comparison | Search | Audit, fail_on: Collection[str] = FINDINGS, sweep: Sweep | None = None
+    ) -> None:
+        """A sweep tries conditions that the user does not serve, so it never changes the exit code."""
+        if sweep:
+            self.sweep(sweep)
         if self._json:
-            write_json(result, self._json)
+            write_json(result, self._json, sweep)
         if self._html:
-            write_html(result, self._html)
+            write_html(result, self._html, sweep)
             self.line(f"Report: {self._html}")
         self.next_step(result)
         raise typer.Exit(exit_code(result, fail_on))

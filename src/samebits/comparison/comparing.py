@@ -5,11 +5,13 @@ from typing import Any
 
 from samebits import progress
 from samebits.backends.backend import BackendLike
-from samebits.backends.lineup import TIMEOUT, Lineup, line_up
+from samebits.backends.lineup import TIMEOUT, Lineup, check_limit, line_up
 from samebits.comparison.answers import Answer, AnswerLike, parse_answer
+from samebits.comparison.prompted import Generation, compare_prompts
 from samebits.comparison.results import Comparison
 from samebits.comparison.session import Session
 from samebits.inputs.call import Call, join
+from samebits.inputs.prompts import are_prompts, read_prompts
 from samebits.models.loading import ModelLike
 
 DEFAULT_BACKENDS = ("eager", "inductor")
@@ -23,17 +25,29 @@ def compare(
     answer: AnswerLike = "auto",
     limit: int | None = None,
     seed: int = 0,
+    new_tokens: int = 16,
+    decode: int | str = 4,
     isolate: bool = False,
     timeout: float = TIMEOUT,
 ) -> Comparison:
     """Do the backends agree, and if not, is it rounding? The first one is the one that you validated.
 
-    `inputs` is one call, an iterable of calls or a path. With `isolate`, backends run in child processes,
+    `inputs` is one call, an iterable of calls, prompts or a path. A language model writes `new_tokens` tokens for
+    each prompt, and every backend decodes `decode` of the prompts (or "all") token by token. With `isolate`, backends run in child processes,
     where one that dies or gives no answer within `timeout` seconds is a fault.
     """
-    parsed = parse_answer(answer)
+    parsed, generation = parse_answer(answer), Generation(new_tokens, decode)
     with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:
-        return compare_lineup(lineup, *lineup.calls(inputs, limit), parsed, seed)
+        return compare_inputs(lineup, inputs, limit, parsed, generation, seed)
+
+
+def compare_inputs(
+    lineup: Lineup, inputs: object, limit: int | None, answer: Answer | None, generation: Generation, seed: int
+) -> Comparison:
+    check_limit(limit)
+    if are_prompts(inputs):
+        return compare_prompts(lineup, read_prompts(inputs, limit), answer, generation, seed)
+    return compare_lineup(lineup, *lineup.calls(inputs, limit), answer, seed)
 
 
 def compare_lineup(

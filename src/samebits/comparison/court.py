@@ -1,5 +1,6 @@
 """Put each call's chosen samples before the judge of each precision in play."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -20,9 +21,14 @@ _ROWS_AT_ONCE = 2**20
 
 class Court:
     def __init__(self, model: Model, seed: int) -> None:
-        self._model, self._seed = model, seed
+        self._model = model
+        self._seed = seed
         self._sampler = Sampler(seed)
         self.judges: dict[tuple[torch.dtype, float], Judge] = {}
+
+    def start_afresh(self) -> None:
+        """The next calls run other kernels, so what was judged so far says nothing about them."""
+        self._sampler = Sampler(self._seed)
 
     def judge_of(self, witness: Witness, call: Call) -> Judge:
         backend = witness.backend
@@ -34,33 +40,37 @@ class Court:
             self.judges[key] = Judge(reference, self._seed)
         return self.judges[key]
 
-    def hear(self, call: Call, seen: dict[Witness, Seen], scores: Tensor, notable: Tensor, offset: int) -> None:
+    def hear(
+        self, call: Call, seen: dict[Witness, Seen], scores: Tensor, notable: Tensor, samples: Sequence[int]
+    ) -> None:
         """`scores` and `notable` have one entry for each row, or one for a call that cannot be split."""
         if len(scores) < call.samples or not all(judge.splittable for judge in self.judges.values()):
             scores, notable = scores.amax(0, keepdim=True), notable.any(0, keepdim=True)
         done = self._sampler.urgent(scores, notable)
-        if self._try(call, seen, done, scores, offset):
+        if self._try(call, seen, done, scores, samples):
             return
         rest = self._sampler.further(scores, notable, done, sum(each.reference.work for each in self.judges.values()))
         size = sum(each.numel() for each in call.tensors.values()) // call.samples
         step = max(1, _ROWS_AT_ONCE // max(1, size))
         for start in range(0, len(rest), step):
-            if self._try(call, seen, rest[start : start + step], scores, offset):
+            if self._try(call, seen, rest[start : start + step], scores, samples):
                 return
 
-    def _try(self, call: Call, seen: dict[Witness, Seen], rows: list[int], scores: Tensor, offset: int) -> bool:
+    def _try(
+        self, call: Call, seen: dict[Witness, Seen], rows: list[int], scores: Tensor, samples: Sequence[int]
+    ) -> bool:
         """Returns whether that covered the whole call."""
         if not rows:
             return False
         whole = len(rows) == len(scores)
-        work = self.rule(call, seen, None if whole else rows, offset)
+        work = self.rule(call, seen, None if whole else rows, samples)
         if not whole and not all(judge.splittable for judge in self.judges.values()):
             self._sampler.record(scores.amax(0, keepdim=True), work)
             return True
         self._sampler.record(scores[rows], work / len(rows))
         return whole
 
-    def rule(self, call: Call, seen: dict[Witness, Seen], rows: list[int] | None, offset: int) -> float:
+    def rule(self, call: Call, seen: dict[Witness, Seen], rows: list[int] | None, samples: Sequence[int]) -> float:
         """Judge every backend that is not yet at fault or in doubt. Returns the work of one reference pass."""
         groups: dict[Judge, list[Witness]] = {}
         for witness in seen:
@@ -68,14 +78,14 @@ class Court:
                 groups.setdefault(self.judge_of(witness, call), []).append(witness)
         for judge, witnesses in groups.items():
             try:
-                rulings = judge.rule(call, [seen[each] for each in witnesses], rows, offset)
+                rulings = judge.rule(call, [seen[each] for each in witnesses], rows, samples)
             except NoReference as reason:
                 for witness in witnesses:
                     witness.doubt = str(reason)
                 continue
             judged = rows if rows is not None and judge.splittable else range(call.samples)
             for witness, ruling in zip(witnesses, rulings, strict=True):
-                witness.hear(ruling, [offset + row for row in judged])
+                witness.hear(ruling, [samples[row] for row in judged])
         return sum(judge.reference.last_work for judge in groups)
 
     def doubt_if_random(self, call: Call, witness: Witness) -> None:

@@ -1,5 +1,6 @@
 """Judge backends that were asked for the same precision against one reference."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -48,12 +49,11 @@ class Judge:
         self.lost_input_writes = False
         self._known_repeatable = False
 
-    def rule(self, call: Call, seen: list[Seen], rows: list[int] | None, offset: int) -> list[Ruling]:
-        """Judge the given rows, or the whole call. A fault's sample is counted from `offset`."""
-        if rows is not None and self.splittable and (rulings := self._rule_rows(call, seen, rows, offset)):
+    def rule(self, call: Call, seen: list[Seen], rows: list[int] | None, samples: Sequence[int]) -> list[Ruling]:
+        """Judge the given rows, or the whole call. `samples` are the indices of the call's samples."""
+        if rows is not None and self.splittable and (rulings := self._rule_rows(call, seen, rows, samples)):
             return rulings
         envelope = self._envelope(call)
-        samples = [offset + row for row in range(call.samples)]
         return [self._rule(each, envelope, call, samples) for each in seen]
 
     def require_repeatable(self, call: Call, truth: Truth | None = None) -> None:
@@ -68,7 +68,7 @@ class Judge:
             self.require_repeatable(call, truth)
         return Envelope(self.reference, call, truth, self._seed)
 
-    def _rule_rows(self, call: Call, seen: list[Seen], rows: list[int], offset: int) -> list[Ruling] | None:
+    def _rule_rows(self, call: Call, seen: list[Seen], rows: list[int], samples: Sequence[int]) -> list[Ruling] | None:
         """None if the rows cannot be judged without their neighbours."""
         part = call.take(rows)
         try:
@@ -87,7 +87,7 @@ class Judge:
             )
         if not self.splittable:
             return None
-        return [self._rule(each, envelope, part, [offset + row for row in rows]) for each in parts]
+        return [self._rule(each, envelope, part, [samples[row] for row in rows]) for each in parts]
 
     def _passes_early(self, seen: Seen, envelope: Envelope) -> bool:
         outputs = trees.align(seen.outputs, envelope.truth.outputs)
@@ -95,7 +95,7 @@ class Judge:
             return False
         return seen.by_answers or envelope.settle(outputs, _RUNS_BEFORE_DOUBTING_ROWS).ratio <= 1
 
-    def _rule(self, seen: Seen, envelope: Envelope, call: Call, samples: list[int]) -> Ruling:
+    def _rule(self, seen: Seen, envelope: Envelope, call: Call, samples: Sequence[int]) -> Ruling:
         truth = envelope.truth
         outputs = trees.align(seen.outputs, truth.outputs)
         fault = _malformed(seen, outputs, truth, samples)
@@ -113,7 +113,7 @@ class Judge:
         return Ruling(fault, errors, excess.ratio)
 
     def _wrong_values(
-        self, side: str, outputs: trees.Leaves, envelope: Envelope, excess: Excess, call: Call, samples: list[int]
+        self, side: str, outputs: trees.Leaves, envelope: Envelope, excess: Excess, call: Call, samples: Sequence[int]
     ) -> Fault:
         path, truth = excess.path, envelope.truth
         got, expected = (floats.real(each[path])[excess.position].item() for each in (outputs, truth.outputs))
@@ -156,7 +156,7 @@ def _take(outputs: trees.Leaves, rows: list[int]) -> trees.Leaves:
     return {path: values[rows] for path, values in outputs.items()}
 
 
-def _malformed(seen: Seen, outputs: trees.Leaves, truth: Truth, samples: list[int]) -> Fault | None:
+def _malformed(seen: Seen, outputs: trees.Leaves, truth: Truth, samples: Sequence[int]) -> Fault | None:
     """The faults that take no envelope to see."""
     if outputs.keys() != truth.outputs.keys():
         return Fault(seen.side, "shape", f"the wrong shape: {len(outputs)} outputs for {len(truth.outputs)}")
@@ -181,7 +181,7 @@ def _malformed(seen: Seen, outputs: trees.Leaves, truth: Truth, samples: list[in
     return None
 
 
-def _sample(position: tuple[int, ...], output: Tensor, samples: list[int]) -> int | None:
+def _sample(position: tuple[int, ...], output: Tensor, samples: Sequence[int]) -> int | None:
     if output.shape[:1] == (len(samples),):
         return samples[position[0]]
     return samples[0] if len(samples) == 1 else None

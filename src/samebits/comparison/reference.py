@@ -76,7 +76,7 @@ class Reference:
                 ),
                 mode,
             ):
-                output = self._module(*used.args, **used.kwargs)
+                output = used.on(self._module)
         except Exception as error:
             self._buffers.restore()
             raise NoReference(

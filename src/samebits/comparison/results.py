@@ -52,6 +52,36 @@ class Distances:
 
 
 @dataclass(frozen=True)
+class Divergence:
+    """Where two backends first part on one prompt."""
+
+    index: int
+    prompt: str
+    how: str
+    """decoding (each wrote its own text), teacher forcing, or choices."""
+    step: int
+    margin: float | None
+    """Between the first backend's two best logits at that step."""
+    shared: str
+    first: str
+    second: str
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A language model's next-token distributions, over the whole vocabulary."""
+
+    steps: int
+    decoded: int
+    """Prompts on which both backends also decoded token by token."""
+    mean_kl: float
+    max_kl: float
+    top_5_agreement: float
+    """The share of steps with the same five best tokens."""
+    divergences: list[Divergence]
+
+
+@dataclass(frozen=True)
 class Pair:
     """One backend against the first."""
 
@@ -66,6 +96,8 @@ class Pair:
     margins: list[float] = field(default_factory=list, metadata={"json": False})
     differences: list[float] = field(default_factory=list, metadata={"json": False})
     """With `margins`, one for each sample: the largest difference in its scores."""
+    max_cosine_distance: float | None = None
+    tokens: Tokens | None = None
 
     @property
     def ok(self) -> bool:
@@ -146,7 +178,7 @@ class Comparison:
             )
         if self.nan_samples:
             return "Find where the model itself makes NaN: the backends only agree on it."
-        if self.verdict == "identical" or self.answer not in ("argmax",):
+        if self.verdict == "identical" or self.answer not in ("argmax", "tokens"):
             return "Nothing to fix for inputs like these."
         return "Ordinary inputs are safe. To see whether crafted ones can split the backends, run samebits search."
 

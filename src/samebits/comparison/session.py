@@ -22,56 +22,66 @@ from samebits.inputs.call import Call
 class Session:
     def __init__(self, lineup: Lineup, answer: Answer | None, seed: int) -> None:
         self._lineup, self._answer = lineup, answer
-        self._witnesses = [Witness(backend, lineup) for backend in lineup.backends]
-        self._tallies = {witness: Tally() for witness in self._witnesses[1:]}
-        self._court = Court(lineup.model, seed)
-        self._embeddings: dict[Witness, list[Tensor]] = {witness: [] for witness in self._witnesses}
-        self._nan_samples: list[int] = []
+        self.witnesses = [Witness(backend, lineup) for backend in lineup.backends]
+        self.tallies = {witness: Tally() for witness in self.witnesses[1:]}
+        self.court = Court(lineup.model, seed)
+        self._embeddings: dict[Witness, list[Tensor]] = {witness: [] for witness in self.witnesses}
+        self._nan_samples: set[int] = set()
         self._templates: dict[str, Any] = {}
         self._saw_a_number = False
         self.samples = 0
 
     @property
     def running(self) -> bool:
-        return any(witness.running for witness in self._witnesses)
+        return any(witness.running for witness in self.witnesses)
 
     def add(self, call: Call, sizes: Sequence[int] | None = None) -> None:
         """`sizes` are those of the calls that were joined to make this one."""
-        observed = {witness: witness.observe(call, sizes, self.samples) for witness in self._witnesses}
-        seen = {witness: each for witness, each in observed.items() if each is not None}
-        if not seen:
-            return
-        paths = list(next(iter(seen.values())).outputs)
-        seen = {witness: replace(each, outputs=trees.align(each.outputs, paths)) for witness, each in seen.items()}
-        outputs = [values for each in seen.values() for values in each.outputs.values()]
-        rows = call.samples if all(values.shape[:1] == (call.rows,) for values in outputs) else 1
-        if not self.samples:
-            self._repeat(call, sizes, seen)
-        scores, first = torch.zeros(rows, dtype=torch.float64), seen.get(self._witnesses[0])
-        for witness, tally in self._tallies.items():
+        samples = range(self.samples, self.samples + call.samples)
+        if seen := self.observe(call, sizes, samples):
+            if not self.samples:
+                for witness, again in self.repeat(call, sizes, seen).items():
+                    self.court.rule(call, {witness: again}, None, samples)
+            self.weigh(call, seen, samples, self._add_answers(call, seen, samples))
+            self.samples += call.samples
+
+    def observe(self, call: Call, sizes: Sequence[int] | None, samples: Sequence[int]) -> dict[Witness, Seen]:
+        """What each backend that still runs gives, with the outputs named as the first one names them."""
+        seen = {witness: each for witness in self.witnesses if (each := witness.observe(call, sizes, samples[0]))}
+        paths = list(next(iter(seen.values())).outputs) if seen else []
+        return {witness: replace(each, outputs=trees.align(each.outputs, paths)) for witness, each in seen.items()}
+
+    def repeat(self, call: Call, sizes: Sequence[int] | None, seen: dict[Witness, Seen]) -> dict[Witness, Seen]:
+        """Run the call again. Returns the second runs that gave other bits, which need judging too."""
+        differing = {}
+        for witness, first in seen.items():
+            if again := witness.observe(call, sizes, 0):
+                again = replace(again, outputs=trees.align(again.outputs, first.outputs))
+                witness.repeatable = same_observation(first, again)
+                if not witness.repeatable:
+                    self.court.doubt_if_random(call, witness)
+                    differing[witness] = again
+        return differing
+
+    def weigh(self, call: Call, seen: dict[Witness, Seen], samples: Sequence[int], flipped: Tensor) -> None:
+        """Measure how far the backends are apart, and send the samples that matter to the reference."""
+        rows = _rows(call, seen)
+        scores, first = torch.zeros(rows, dtype=torch.float64), seen.get(self.witnesses[0])
+        for witness, tally in self.tallies.items():
             if first and witness in seen:
                 scores = scores.maximum(tally.add_outputs(first.outputs, seen[witness].outputs, rows))
                 if (first.effects or seen[witness].effects) and witness.backend.runner.writes_inputs:
                     effects = Tally()
                     scores = scores.maximum(effects.add_outputs(first.effects, seen[witness].effects, 1))
                     tally.identical &= effects.identical
-        notable = self._add_nans(call, seen, rows) | self._add_answers(call, seen, rows)
+        notable = self._add_nans(call, seen, samples) | flipped
         if any(each.effects for each in seen.values()):
             scores, notable = scores.amax(0, keepdim=True), notable.any(0, keepdim=True)
-        self._court.hear(call, seen, scores, notable, self.samples)
-        self.samples += call.samples
+        self.court.hear(call, seen, scores, notable, samples)
 
-    def _repeat(self, call: Call, sizes: Sequence[int] | None, seen: dict[Witness, Seen]) -> None:
-        for witness, first in seen.items():
-            if again := witness.observe(call, sizes, 0):
-                again = replace(again, outputs=trees.align(again.outputs, first.outputs))
-                witness.repeatable = same_observation(first, again)
-                if not witness.repeatable:
-                    self._court.doubt_if_random(call, witness)
-                    self._court.rule(call, {witness: again}, None, 0)
-
-    def _add_nans(self, call: Call, seen: dict[Witness, Seen], rows: int) -> Tensor:
+    def _add_nans(self, call: Call, seen: dict[Witness, Seen], samples: Sequence[int]) -> Tensor:
         """Returns the rows with a NaN or an infinity, where backends may be wrong together."""
+        rows = _rows(call, seen)
         everywhere, anywhere = torch.ones(rows, dtype=torch.bool), torch.zeros(rows, dtype=torch.bool)
         for each in seen.values():
             self._saw_a_number |= any(not values.isnan().all() for values in each.outputs.values())
@@ -79,15 +89,16 @@ class Session:
             anywhere |= _any_per_row([~values.isfinite() for values in each.outputs.values()], rows)
         if everywhere.any():
             excused = _any_per_row([~values.isfinite().cpu() for values in call.tensors.values()], rows)
-            self._nan_samples += ((everywhere & ~excused).nonzero().flatten() + self.samples).tolist()
+            self._nan_samples |= {samples[row] for row in (everywhere & ~excused).nonzero().flatten().tolist()}
         return anywhere
 
-    def _add_answers(self, call: Call, seen: dict[Witness, Seen], rows: int) -> Tensor:
+    def _add_answers(self, call: Call, seen: dict[Witness, Seen], samples: Sequence[int]) -> Tensor:
         """Returns the rows whose answer changed."""
+        rows = _rows(call, seen)
         flipped, model = torch.zeros(rows, dtype=torch.bool), next(iter(seen.values())).outputs
         if self._answer is not None and self._answer.kind == "auto":
             self._answer = answers.guess_answer(model, rows if call.rows else None)
-        answer, first = self._answer, self._witnesses[0]
+        answer, first = self._answer, self.witnesses[0]
         usable = {witness: each.outputs for witness, each in seen.items() if model and comparable(model, each.outputs)}
         if answer is None or not usable:
             return flipped
@@ -102,9 +113,9 @@ class Session:
                 witness.right += 0 if right is None else int(right.sum())
                 witness.labelled += 0 if right is None else rows
             if first in given and witness is not first:
-                flipped |= self._tallies[witness].add_answers(given[first], each, self.samples)
+                flipped |= self.tallies[witness].add_answers(given[first], each, samples)
                 if (margins := answer.margin(usable[first], rows)) is not None:
-                    self._tallies[witness].add_margins(margins, *(answers.scores(usable[w]) for w in (first, witness)))
+                    self.tallies[witness].add_margins(margins, *(answers.scores(usable[w]) for w in (first, witness)))
         return flipped
 
     def _structure(self, call: Call, outputs: trees.Leaves) -> Any:
@@ -116,29 +127,34 @@ class Session:
         return structure
 
     def result(self) -> Comparison:
-        first = self._witnesses[0]
+        first = self.witnesses[0]
         nearest = {key: answers.nearest_neighbours(torch.cat(each)) for key, each in self._embeddings.items() if each}
-        for witness, tally in self._tallies.items():
+        for witness, tally in self.tallies.items():
             if first in nearest and witness in nearest and len(nearest[first]) == len(nearest[witness]):
-                tally.add_answers(nearest[first][:, None], nearest[witness][:, None], 0)
-        for witness in self._witnesses:
+                tally.add_answers(nearest[first][:, None], nearest[witness][:, None], range(self.samples))
+                # For unit vectors this equals 1 - cosine, without the cancellation.
+                gaps = torch.cat(self._embeddings[first]) - torch.cat(self._embeddings[witness])
+                tally.max_cosine = float(gaps.square().sum(1).max()) / 2
+        for witness in self.witnesses:
             if witness.running and not self._saw_a_number:
                 witness.doubt = witness.doubt or "no output holds a number: return tensors that are not all NaN."
             if witness.by_answers and self._answer is None:
                 witness.doubt = witness.doubt or "int8 is judged by its answers, and none is known: set answer."
-        sides = {witness: witness.result() for witness in self._witnesses}
-        pairs = [_pair(sides[first], sides[witness], tally) for witness, tally in self._tallies.items()]
+        sides = {witness: witness.result() for witness in self.witnesses}
+        pairs = [_pair(sides[first], sides[witness], tally) for witness, tally in self.tallies.items()]
         answer = self._answer.name if self._answer and self._answer.kind != "auto" else None
-        return Comparison(self._lineup.model.name, self.samples, answer, pairs, self._nan_samples, self._notes())
+        return Comparison(
+            self._lineup.model.name, self.samples, answer, pairs, sorted(self._nan_samples), self._notes()
+        )
 
     def _notes(self) -> list[str]:
         notes = []
         if self._nan_samples:
             notes.append(
                 f"Every backend gave NaN from finite inputs on {len(self._nan_samples):,} samples, "
-                f"first on sample {self._nan_samples[0]}."
+                f"first on sample {min(self._nan_samples)}."
             )
-        if 0 < (judged := max(len(witness.errors) for witness in self._witnesses)) < self.samples:
+        if 0 < (judged := max(len(witness.errors) for witness in self.witnesses)) < self.samples:
             notes.append(
                 f"The float64 reference ran on {judged:,} of {self.samples:,} samples: "
                 "those that differed most, the changed ones and a random few."
@@ -146,14 +162,20 @@ class Session:
         if self._answer and self._answer.assumed and not self._lineup.model.classes:
             what = "the argmax of the output" if self._answer.kind == "argmax" else "the integer outputs"
             notes.append(f"The answer is taken to be {what}; set answer (--answer) if it is not.")
-        if any(judge.lost_input_writes for judge in self._court.judges.values()):
+        if any(judge.lost_input_writes for judge in self.court.judges.values()):
             notes.append("The model writes to its inputs, and an exported graph does not: do not rely on that write.")
-        for witness in self._witnesses:
+        for witness in self.witnesses:
             if witness.by_answers:
                 notes.append(f"{witness.backend.label} is declared int8, so only its answers were judged.")
             if witness.repeatable is False and not witness.doubt:
                 notes.append(f"{witness.backend.label} gave other bits when it ran the same call again.")
         return notes
+
+
+def _rows(call: Call, seen: dict[Witness, Seen]) -> int:
+    """The call's samples if every output has a row for each, and otherwise one."""
+    outputs = (values for each in seen.values() for values in each.outputs.values())
+    return call.samples if all(values.shape[:1] == (call.rows,) for values in outputs) else 1
 
 
 def _any_per_row(masks: list[Tensor], rows: int) -> Tensor:
@@ -174,10 +196,11 @@ def _pair(first: SideResult, second: SideResult, tally: Tally) -> Pair:
         first,
         second,
         verdict,
-        tally.flips,
+        sorted(tally.flips),
         tally.flip_rate,
         tally.at_risk,
         tally.distances,
         list(tally.margins),
         list(tally.differences),
+        tally.max_cosine,
     )

@@ -1,6 +1,7 @@
 """Running totals for one pair of backends. Nothing here keeps an output."""
 
 from array import array
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,8 +14,9 @@ from samebits.results import Rate
 class Tally:
     def __init__(self) -> None:
         self.identical = True
-        self.flips: list[int] = []
+        self.flips: set[int] = set()
         self.answered = 0
+        self.max_cosine: float | None = None
         self.margins, self.differences = array("d"), array("d")
         self._elements = self._differing = 0
         self._sum = self._max_absolute = self._max_relative = self._max_ulps = 0.0
@@ -55,10 +57,10 @@ class Tally:
         usual = size + size.mean(0) + 0.01 * size.median(1, keepdim=True).values
         return (gap / usual).nan_to_num_(0, torch.inf).amax(1)
 
-    def add_answers(self, first: Tensor, second: Tensor, offset: int) -> Tensor:
+    def add_answers(self, first: Tensor, second: Tensor, samples: Sequence[int]) -> Tensor:
         """Returns which rows changed."""
         changed = (floats.distance(first, second) > 0).any(1) if first.shape == second.shape else torch.ones(len(first))
-        self.flips += (changed.nonzero().flatten() + offset).tolist()
+        self.flips |= {samples[row] for row in changed.nonzero().flatten().tolist()}
         self.answered += len(first)
         return changed.bool()
 

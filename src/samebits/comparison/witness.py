@@ -54,7 +54,8 @@ class Witness:
 
     def hear(self, ruling: Ruling, samples: Sequence[int]) -> None:
         self.fault = self.fault or ruling.fault
-        self.errors.update(zip(samples, ruling.errors, strict=False))
+        for sample, error in zip(samples, ruling.errors, strict=False):
+            self.errors[sample] = max(error, self.errors.get(sample, 0.0))
 
     def result(self) -> SideResult:
         evidence = self._side.evidence() if self._side else None

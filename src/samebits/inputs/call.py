@@ -1,5 +1,6 @@
 """One call of a model, and how to cut and join calls along their samples."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,6 +11,20 @@ from torch import Tensor
 
 from samebits import trees
 from samebits.errors import UsageError
+
+Forward = Callable[["Call"], Any]
+
+
+class Procedure(ABC):
+    """A use of a model that takes more than one plain call. It travels in a call as the keyword `procedure`."""
+
+    @abstractmethod
+    def serve(self, forward: Forward, call: "Call", options: Mapping[str, Any]) -> Any:
+        """Do it as a backend with these options would."""
+
+    @abstractmethod
+    def define(self, forward: Forward, call: "Call") -> Any:
+        """Do it in the plainest way, which defines the right result."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +60,16 @@ class Call:
     def form(self) -> str:
         """Equal for calls that differ only in their tensors' values and shapes."""
         return repr(trees.map_tensors((self.args, self.kwargs), lambda tensor: (tensor.dtype, tensor.ndim)))
+
+    @property
+    def procedure(self) -> Procedure | None:
+        return found if isinstance(found := self.kwargs.get("procedure"), Procedure) else None
+
+    def on(self, function: Callable[..., Any]) -> Any:
+        """The plain result of this call on a model."""
+        if self.procedure is not None:
+            return self.procedure.define(lambda step: step.on(function), self)
+        return function(*self.args, **self.kwargs)
 
     def describe(self) -> str:
         shapes = [f"{str(each.dtype).removeprefix('torch.')} {tuple(each.shape)}" for each in self.tensors.values()]

@@ -38,10 +38,12 @@ def _labels(folder: Path, names: list[str]) -> dict[str, int]:
         return {}
     listed: dict[str, int] = {}
     for line, row in read_table(table, ("file", "label")):
-        number = re.fullmatch(r"(\d{1,9})(?:[.,]0{1,2})?", row["label"].strip())
-        if number is None:
+        # NumPy and spreadsheets write 44 as 44.0, 44,00 or 4.4e+01.
+        text = re.sub(r",0{1,2}$", "", row["label"].strip())
+        number = float(text) if re.fullmatch(r"\d{1,9}(\.\d*)?([eE]\+?0?\d)?", text) else 0.5
+        if not number.is_integer():
             raise UsageError(f"Line {line} of {table} has the label {row['label']!r}: write the class's index.")
-        if listed.setdefault(_key(row["file"]), int(number[1])) != int(number[1]):
+        if listed.setdefault(_key(row["file"]), int(number)) != int(number):
             raise UsageError(f"Line {line} of {table} gives {row['file']} a second label: keep one.")
     if missing := next((name for name in names if _key(name) not in listed), None):
         raise UsageError(f"{table} has no row for {missing}: add one, or remove the image.")

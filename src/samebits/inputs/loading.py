@@ -46,7 +46,9 @@ def open_source(path: Path, needs: ImageNeeds, limit: int | None = None) -> Sour
     elif suffix in READERS:
         reader = READERS[suffix]
     else:
-        raise UsageError(f"Cannot read {path}: give a folder of images or a file ending in {', '.join(READERS)}.")
+        raise UsageError(
+            f"Cannot read {path}: give a folder of images or a file ending in {', '.join(READERS)}, or prompts in .txt, .jsonl or .csv."
+        )
     with _reading(path):
         source = reader(path, needs)
 

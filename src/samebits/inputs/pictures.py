@@ -51,8 +51,10 @@ def _pixels(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
 
 
-def is_picture(values: Tensor) -> bool:
+def is_picture(values: object) -> bool:
     """Whether PNG can hold it: uint8, as (height, width) or (1 or 3, height, width)."""
+    if not isinstance(values, Tensor):
+        return False
     return values.dtype == torch.uint8 and (values.ndim == 2 or (values.ndim == 3 and len(values) in (1, 3)))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samebits import floats
+from samebits import floats, torch_private
 
 
 class Function(nn.Module):
@@ -78,7 +78,12 @@ def private_copy(module: nn.Module, dtype: torch.dtype | None = None, device: to
                 shared[id(value)] = value
         twin = copy.deepcopy(module, shared)
     if dtype is not None or device is not None:
+        # `from_pretrained` leaves what it computes itself, such as rotary frequencies, in float32.
+        stored = twin.state_dict() if hasattr(twin, "config") else None
+        computed = {name: each for name, each in twin.named_buffers() if stored is not None and name not in stored}
         twin.to(device=device, dtype=dtype)
+        for name, buffer in computed.items():
+            torch_private.set_buffer(twin, name, buffer.to(device))
     return twin
 
 

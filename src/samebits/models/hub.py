@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -53,17 +52,8 @@ def load_timm(spec: str) -> Model:
     return Model(module.eval(), spec, spec, _normaliser(config["mean"], config["std"]), needs, classes)
 
 
-def load_hf(spec: str) -> Model:
-    transformers = hub_library("transformers", "hf")
-    name = spec.removeprefix("hf:")
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if not any(each.endswith("ForImageClassification") for each in config.architectures or ()):
-        raise UsageError(
-            f"{name} is not an image classifier: build it in a function, and name that as file.py:function."
-        )
-    module = transformers.AutoModelForImageClassification.from_pretrained(
-        name, trust_remote_code=False, use_safetensors=True
-    )
+def with_image_processor(module: Any, name: str, spec: str) -> Model:
+    transformers, config = hub_library("transformers", "hf"), module.config
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
     def fit(image: Image.Image) -> Tensor:
@@ -80,9 +70,8 @@ def load_hf(spec: str) -> Model:
     own = processor(sample, return_tensors="pt").pixel_values
     if not torch.allclose(model.prepare(fit(sample)[None]).float(), own.float(), atol=0.05 * float(own.std())):
         raise UsageError(f"{name} preprocesses in a way that samebits cannot follow: pass its pixel_values as .npy.")
-    classes = tuple(config.id2label[index].partition(",")[0] for index in range(config.num_labels))
-    return replace(model, classes=classes)
+    return replace(model, classes=class_names(config))
 
 
-def is_hf_folder(spec: str) -> bool:
-    return (Path(spec) / "config.json").is_file()
+def class_names(config: Any) -> tuple[str, ...]:
+    return tuple(str(config.id2label[index]).partition(",")[0] for index in range(config.num_labels))

@@ -11,7 +11,7 @@ from torch import nn
 from samebits import ambient, progress
 from samebits.errors import SamebitsError, UsageError, brief
 from samebits.inputs.sample import ImageNeeds
-from samebits.models import hub
+from samebits.models import hf, hub
 from samebits.models.copying import Function
 from samebits.models.importing import import_object
 from samebits.models.model import Model
@@ -19,8 +19,13 @@ from samebits.models.model import Model
 ModelLike = Model | Callable[..., Any] | str | os.PathLike[str]
 
 
-def load_model(model: ModelLike) -> Model:
-    """Load a MODEL string once, to use it in several checks. Modules and callables are taken as they are."""
+def load_model(model: ModelLike, tokenizer: Any = None) -> Model:
+    """Load a MODEL string once, to use it in several checks. Modules and callables are taken as they are.
+
+    A Hugging Face module of your own takes prompts once it has its `tokenizer`.
+    """
+    if tokenizer is not None:
+        return hf.with_tokenizer(load_model(model), tokenizer)
     if isinstance(model, Model):
         return model
     if not isinstance(model, str | os.PathLike):
@@ -39,8 +44,8 @@ def load_model(model: ModelLike) -> Model:
 def _load(spec: str) -> Model:
     if spec.startswith("timm:"):
         return hub.load_timm(spec)
-    if spec.startswith("hf:") or hub.is_hf_folder(spec):
-        return hub.load_hf(spec)
+    if spec.startswith("hf:") or hf.is_folder(spec):
+        return hf.load_hf(spec)
     if ":" not in spec:
         raise UsageError(
             f"{spec!r} is not a model: write file.py:name, package.module:name, timm:NAME, hf:ORG/NAME, "

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from samebits.inputs.sample import ImageNeeds
+from samebits.models.text import Text
 
 
 def _unchanged(values: Tensor) -> Tensor:
@@ -24,6 +25,7 @@ class Model:
     """From pixels in [0, 1], samples first, to the model's argument."""
     needs: ImageNeeds = field(default_factory=ImageNeeds)
     classes: tuple[str, ...] = ()
+    text: Text | None = None
 
     @cached_property
     def dtype(self) -> torch.dtype | None:

@@ -7,11 +7,12 @@ from samebits.comparison.results import Comparison
 from samebits.inputs.pictures import is_picture
 from samebits.reports import plots, tables
 from samebits.workflows.auditing import Audit
+from samebits.workflows.sweeping import Sweep
 
-MOST_CHIMERAS = 32
+MOST_SHOWN = 32
 
 
-def render(result: Comparison | Search | Audit) -> str:
+def render(result: Comparison | Search | Audit, sweep: Sweep | None) -> str:
     comparison = result.comparison if isinstance(result, Audit) else result if isinstance(result, Comparison) else None
     searches = result.searches if isinstance(result, Audit) else [result] if isinstance(result, Search) else []
     loader = jinja2.PackageLoader("samebits.reports", ".")
@@ -22,7 +23,8 @@ def render(result: Comparison | Search | Audit) -> str:
         searches=searches,
         skipped=result.skipped if isinstance(result, Audit) else [],
         next_step=result.next_step,
-        most_chimeras=MOST_CHIMERAS,
+        sweep=sweep,
+        most_shown=MOST_SHOWN,
         is_picture=is_picture,
         plots=plots,
         tables=tables,

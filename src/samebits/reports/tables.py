@@ -7,6 +7,7 @@ from samebits.chimeras.results import Search
 from samebits.comparison.results import Comparison, Pair, SideResult
 from samebits.results import Rate
 from samebits.studies.chimera_study import Study
+from samebits.workflows.sweeping import Sweep
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,32 @@ def pairs(result: Comparison) -> Table:
 
     names = ["absolute difference", "relative difference", "ULP", f"changed answers ({result.answer})", "at risk"]
     columns = [[*differences(pair), str(pair.flip_rate or ""), _share(pair.at_risk)] for pair in result.pairs]
+    names += ["cosine distance", "KL divergence", "same top 5"]
+    for pair, column in zip(result.pairs, columns, strict=True):
+        tokens = pair.tokens
+        column.append("" if pair.max_cosine_distance is None else f"at most {pair.max_cosine_distance:.2g}")
+        column.append(f"at most {tokens.max_kl:.2g}, mean {tokens.mean_kl:.2g}" if tokens else "")
+        column.append(f"{tokens.top_5_agreement:.1%} of {tokens.steps:,} steps" if tokens else "")
     header = [f"against {result.sides[0].label}", *(pair.second.label for pair in result.pairs)]
     return _filled(header, [list(row) for row in zip(names, *columns, strict=True)])
+
+
+def divergences(pair: Pair, most: int) -> Table:
+    rows = [
+        [str(each.index), f"{each.step} ({each.how})", "" if each.margin is None else f"{each.margin:.2g}"]
+        + [f"{each.shared[-24:]}»{rest[:24]}" for rest in (each.first, each.second)]
+        for each in (pair.tokens.divergences[:most] if pair.tokens else [])
+    ]
+    return Table(["prompt", "first differing token", "margin", pair.first.label, pair.second.label], rows)
+
+
+def sweep(result: Sweep) -> Table:
+    rows = []
+    for condition in result.conditions:
+        pair = condition.pair
+        difference = f"{pair.distances.max_absolute:.2g}" if pair.distances else ""
+        rows.append([condition.name, pair.first.label, pair.verdict, _share(pair.flip_rate), difference])
+    return Table(["condition", "on", "verdict", "changed answers", "largest difference"], rows)
 
 
 def chimeras(result: Search, most: int) -> Table:
@@ -62,7 +87,9 @@ def chimeras(result: Search, most: int) -> Table:
         [each.name, *map(result.class_name, each.answers.values()), f"{each.change:.3g}"]
         for each in result.chimeras[:most]
     ]
-    return Table(["chimera of", *result.backends, "largest change"], rows)
+    return Table(
+        ["chimera of", *result.backends, "words changed" if result.method == "words" else "largest change"], rows
+    )
 
 
 def study(result: Study) -> dict[str, Table]:

@@ -15,9 +15,11 @@ from samebits.errors import printable
 from samebits.reports import tables
 from samebits.studies.chimera_study import Study
 from samebits.workflows.auditing import Audit
+from samebits.workflows.sweeping import Sweep
 
 _STYLES = {"fault": "bold red", "inconclusive": "bold yellow", "rounding": "bold green", "identical": "bold green"}
 _CHIMERAS_SHOWN = 5
+_DIVERGENCES_SHOWN = 10
 
 
 class Terminal:
@@ -45,8 +47,19 @@ class Terminal:
                 self.line(text)
         self.table(tables.sides(result, details=False))
         self.table(tables.pairs(result))
+        for pair in result.pairs:
+            self.table(tables.divergences(pair, _DIVERGENCES_SHOWN))
         for note in result.notes:
             self.line(note)
+
+    def sweep(self, result: Sweep) -> None:
+        self.line("Serving conditions, by their effect:", "bold")
+        self.table(tables.sweep(result))
+        for condition in result.conditions:
+            if condition.pair.verdict in ("fault", "inconclusive"):
+                self.line(condition.pair.summary)
+        for skipped in result.skipped:
+            self.line(f"Skipped: {skipped}")
 
     def search(self, result: Search) -> None:
         self.line(result.summary, _STYLES.get(result.verdict or "", "bold"))

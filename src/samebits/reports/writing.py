@@ -8,18 +8,20 @@ from samebits.chimeras.results import Search
 from samebits.comparison.results import Comparison
 from samebits.files import write_atomically
 from samebits.workflows.auditing import Audit
+from samebits.workflows.sweeping import Sweep
 
 
 class Result(Protocol):
     def to_dict(self) -> dict[str, Any]: ...
 
 
-def write_json(result: Result, file: Path | str) -> None:
+def write_json(result: Result, file: Path | str, sweep: Sweep | None = None) -> None:
     """`result.to_dict()`, which report.schema.json beside this module describes."""
-    write_atomically(Path(file), json.dumps(result.to_dict(), allow_nan=False).encode() + b"\n")
+    content = result.to_dict() | ({"sweep": sweep.to_dict()} if sweep else {})
+    write_atomically(Path(file), json.dumps(content, allow_nan=False).encode() + b"\n")
 
 
-def write_html(result: Comparison | Search | Audit, file: Path | str) -> None:
+def write_html(result: Comparison | Search | Audit, file: Path | str, sweep: Sweep | None = None) -> None:
     from samebits.reports.html import render  # Matplotlib takes half a second to import.
 
-    write_atomically(Path(file), render(result).encode(errors="backslashreplace"))
+    write_atomically(Path(file), render(result, sweep).encode(errors="backslashreplace"))

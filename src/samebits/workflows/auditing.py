@@ -9,15 +9,16 @@ from typing import Any
 from torch import Tensor
 
 from samebits.backends.backend import BackendLike
-from samebits.backends.lineup import TIMEOUT, Lineup, line_up
+from samebits.backends.lineup import TIMEOUT, Lineup, check_limit, line_up
 from samebits.chimeras.results import Chimera, Search
-from samebits.chimeras.searching import Plan, open_samples, search_lineup
+from samebits.chimeras.searching import Plan, open_samples, search_inputs
 from samebits.comparison.answers import AnswerLike, parse_answer
-from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_lineup
+from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs, compare_lineup
+from samebits.comparison.prompted import Generation
 from samebits.comparison.results import Comparison, Verdict
 from samebits.errors import UsageError
 from samebits.inputs.loading import batches
-from samebits.inputs.sample import Source
+from samebits.inputs.prompts import are_prompts
 from samebits.models.loading import ModelLike
 from samebits.results import document
 
@@ -82,6 +83,8 @@ def audit(
     answer: AnswerLike = "auto",
     limit: int | None = None,
     seed: int = 0,
+    new_tokens: int = 16,
+    decode: int | str = 4,
     budget: float = BUDGET,
     search_samples: int = SEARCH_SAMPLES,
     isolate: bool = False,
@@ -90,9 +93,10 @@ def audit(
 ) -> Audit:
     """Compare on all inputs, tell `on_verdict`, then search near the first few for `budget` seconds at most.
 
-    The search needs a path or one tensor of samples, which it reads as `search` does.
+    The search needs a path, prompts or one tensor of samples, which it reads as `search` does.
     """
-    parsed = parse_answer(answer)
+    check_limit(limit)
+    parsed, generation = parse_answer(answer), Generation(new_tokens, decode)
     with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:
         if isinstance(inputs, Tensor) and lineup.model.is_pixels(inputs):
             source = open_samples(inputs, None, lineup.model, limit)
@@ -100,21 +104,20 @@ def audit(
                 lineup, batches(source.read(), lineup.model.prepare), source.count, parsed, seed
             )
         else:
-            comparison = compare_lineup(lineup, *lineup.calls(inputs, limit), parsed, seed)
+            comparison = compare_inputs(lineup, inputs, limit, parsed, generation, seed)
         if on_verdict is not None:
             on_verdict(comparison)
-        if not isinstance(inputs, Tensor | str | os.PathLike):
-            return Audit(comparison, [], ["the search, which needs a path or one tensor of samples."])
+        if not (isinstance(inputs, Tensor | str | os.PathLike) or are_prompts(inputs)):
+            return Audit(comparison, [], ["the search, which needs a path, prompts or one tensor of samples."])
         try:
-            source = open_samples(inputs, None, lineup.model, min(search_samples, comparison.samples or 1))
-            plan = Plan(answer=answer, seed=abs(seed), pockets=2)
-            return Audit(comparison, *_search(lineup, comparison, source, plan, time.monotonic() + budget))
+            plan, most = Plan(answer=answer, seed=abs(seed), pockets=2), min(search_samples, comparison.samples or 1)
+            return Audit(comparison, *_search(lineup, comparison, inputs, most, plan, time.monotonic() + budget))
         except UsageError as reason:
             return Audit(comparison, [], [f"the search. {reason}"])
 
 
 def _search(
-    lineup: Lineup, comparison: Comparison, source: Source, plan: Plan, deadline: float
+    lineup: Lineup, comparison: Comparison, inputs: object, most: int, plan: Plan, deadline: float
 ) -> tuple[list[Search], list[str]]:
     searches, skipped = [], []
     for place, (pair, backend) in enumerate(zip(comparison.pairs, lineup.backends[1:], strict=True)):
@@ -124,7 +127,9 @@ def _search(
         elif share <= 0:
             skipped.append(f"{what}, as the time budget ran out.")
         else:
-            found = search_lineup(lineup.only([lineup.backends[0], backend]), source, replace(plan, budget=share))
+            found = search_inputs(
+                lineup.only([lineup.backends[0], backend]), inputs, None, most, replace(plan, budget=share)
+            )
             if found.verdict == "inconclusive":
                 skipped.append(f"{what}: {found.problem}")
             else:

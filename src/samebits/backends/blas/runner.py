@@ -20,7 +20,8 @@ from samebits.backends.runner import Evidence
 
 class Blas(Eager):
     accepts: ClassVar[dict[str, Parser]] = {
-        **{key: Eager.accepts[key] for key in ("dtype", "device", "batch", "threads", "isa")},
+        **parse.COMMON,
+        "isa": Eager.accepts["isa"],
         "convs": parse.switch,
     }
     kernels: ClassVar[dict[str, str]] = {}

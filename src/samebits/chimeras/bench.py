@@ -1,0 +1,33 @@
+"""The opened backends of a search."""
+
+from typing import Any
+
+from samebits.backends.lineup import Lineup
+from samebits.backends.side import Side
+from samebits.inputs.call import Call
+
+
+class Spent(Exception):
+    """This sample's passes, or the whole search's time, ran out."""
+
+
+class Bench:
+    def __init__(self, lineup: Lineup, example: Call) -> None:
+        self.model = lineup.model
+        self.labels = [backend.label for backend in lineup.backends]
+        self.sides: list[Side] = [lineup.open(backend, example) for backend in lineup.backends]
+        self.current = 0
+        """The backend that was asked last, and so the one to blame for an error."""
+        self.differed = False
+
+    def output(self, index: int, call: Call) -> Any:
+        """One backend's output for a call of one sample. With `batch=N`, the sample is its own neighbours."""
+        side, self.current = self.sides[index], index
+        copies = side.backend.options.get("batch")
+        return side.run(call.take([0] * copies) if copies else call)
+
+    def fallback(self) -> str | None:
+        for label, side in zip(self.labels, self.sides, strict=True):
+            if (evidence := side.evidence()) and evidence.fallback:
+                return f"{label}: {evidence.fallback}"
+        return None
