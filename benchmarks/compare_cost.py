@@ -6,13 +6,13 @@ other, with the images already decoded. The comparison gets the same decoded bat
 
 import itertools
 import os
-import re
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import torch
+from peak import peak_mib, reset_peak
 
 import samebits as sb
 from samebits.inputs.loading import batches, open_source
@@ -24,10 +24,6 @@ def distinct_batches(decoded, samples):
     """The folder's images again and again, each time shifted, so that no two samples are equal."""
     rounds = (batch.roll(shift, -1) for shift in itertools.count() for batch in decoded)
     return itertools.islice(rounds, samples // len(decoded[0]))
-
-
-def peak_mib():
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def seconds(work):
@@ -45,7 +41,7 @@ def main(folder, samples=1024):
         file = Path(scratch, "model.onnx")
         torch.onnx.export(model.module, (decoded[0],), file, input_names=["x"], verbose=False)
         for count in (samples // 8, samples):
-            Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far, which is the export's.
+            reset_peak()
             start = time.perf_counter()
             result = sb.compare(model, distinct_batches(decoded, count), ["eager", f"onnxruntime:file={file}"])
             took, peak = time.perf_counter() - start, peak_mib()

@@ -105,6 +105,10 @@ class _Causal(_Batched):
         if "logits_to_keep" in self.parameters and options.get("cache", True) is not None:
             # A compiler treats 1 as a constant, and would compile again for it.
             kwargs["logits_to_keep"] = max(2, keep) if cache is None else 1
+        # The first step leaves another memory layout than later ones do, which would cost one more compilation.
+        for layer in getattr(cache, "layers", ()):
+            if isinstance(getattr(layer, "keys", None), Tensor):
+                layer.keys, layer.values = layer.keys.contiguous(), layer.values.contiguous()
         output = forward(Call((), kwargs if cache is None else {**kwargs, self.cache_name: cache}))
         return _field(output, "logits"), getattr(output, self.cache_name, None) if kwargs["use_cache"] else None
 

@@ -31,8 +31,8 @@ class Pockets:
 
     @property
     def noise_ulps(self) -> int:
-        """A magnitude for `keyed_noise`: ten times the furthest distance at which over 0.5% of points conflict."""
-        return 10 * max((distance for distance, rate in self.conflicts.items() if rate.share > 0.005), default=1)
+        """A magnitude for `keyed_noise`: ten times the furthest distance at which any point conflicted."""
+        return 10 * max((distance for distance, rate in self.conflicts.items() if rate.count), default=1)
 
     def __str__(self) -> str:
         shares = ", ".join(f"{rate.share:.1%} at {distance:,}" for distance, rate in self.conflicts.items())
