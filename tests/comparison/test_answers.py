@@ -1,3 +1,4 @@
+import functools
 import random
 
 import numpy as np
@@ -55,7 +56,8 @@ def test_a_data_loader_gives_labels_and_the_limit_holds(classifier, images):
     assert (result.samples, result.sides[1].accuracy.count) == (40, 40)
 
 
-def test_nothing_of_the_callers_changes(x):
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: lambda x: m(x), lambda m: m.forward, functools.partial])
+def test_nothing_of_the_callers_changes(x, wrap):
     model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(64, 8), nn.BatchNorm1d(8))
 
     def state():
@@ -64,7 +66,7 @@ def test_nothing_of_the_callers_changes(x):
         return [each.tolist() for each in tensors], flags, random.getstate(), np.random.get_state()[1].tolist()
 
     before = state()
-    assert sb.compare(lambda x: model(x), x, ["eager:threads=1", "openblas", "eager:dtype=f64"]).ok
+    assert sb.compare(wrap(model), x, ["eager:threads=1", "openblas", "eager:dtype=f64"]).ok
     assert state() == before
 
 

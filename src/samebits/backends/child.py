@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -37,7 +37,7 @@ _SETUP_ALLOWANCE = 10
 class ChildSide:
     """Starts at once, so that its imports overlap the parent's work. `open` it before use."""
 
-    def __init__(self, backend: Backend, source: str | None, timeout: float) -> None:
+    def __init__(self, backend: Backend, source: str | None, timeout: Callable[[], float]) -> None:
         self.backend, self._timeout = backend, timeout
         self._evidence: Evidence | None = None
         isa = backend.options.get("isa")
@@ -89,7 +89,7 @@ class ChildSide:
         with contextlib.ExitStack() as shown:
             try:
                 self._connection.send_bytes(pickle.dumps(request))
-                while self._connection.poll(limit := self._timeout * (_SETUP_ALLOWANCE if setup else 1)):
+                while self._connection.poll(limit := self._timeout() * (_SETUP_ALLOWANCE if setup else 1)):
                     kind, value = pickle.loads(self._connection.recv_bytes())
                     if kind == "result":
                         return value

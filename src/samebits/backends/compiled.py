@@ -3,6 +3,7 @@
 import itertools
 import types
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -47,23 +48,41 @@ class Inductor(Eager):
         self._compiled = torch.compile(_entry(module), backend=self._compile, dynamic=options.get("dynamic"))
         self._graphs = self._kernels = self._executions = self._breaks = 0
         self._fallback: str | None = None
+        self._compiling: ExitStack | None = None
+        self._shapes: dict[tuple[str, ...], set[str]] = {}
 
     def _compile(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         compiler = torch_private.graph_compiler(self.compiler, self.options.get("mode"), self.options.get("dynamic"))
         before = torch_private.kernels_generated()
-        with self.announce("Compiling"):
-            compiled = compiler(graph, examples)
+        self._begin_compiling()
+        compiled = compiler(graph, examples)
         self._graphs += 1
         self._kernels += torch_private.kernels_generated() - before
 
         def counted(*args: Any) -> Any:
+            self._end_compiling()
             self._executions += 1
             return compiled(*args)
 
         return counted
 
+    def _begin_compiling(self) -> None:
+        if self._compiling is None:
+            self._compiling = ExitStack()
+            self._compiling.enter_context(self.announce("Compiling"))
+
+    def _end_compiling(self) -> None:
+        if self._compiling is not None:
+            self._compiling.close()
+            self._compiling = None
+
     def forward(self, call: Call) -> Any:
         self.calls += 1
+        shapes = self._shapes.setdefault(tuple(call.tensors), set())
+        if len(shapes) < 2 and call.describe() not in shapes:
+            # Tracing comes before the compiler is called, and on a large model it must not pass for a hang.
+            shapes.add(call.describe())
+            self._begin_compiling()
         breaks, executions = torch_private.graph_breaks(), self._executions
         skips = torch_private.cudagraph_skips()
         try:
@@ -73,6 +92,8 @@ class Inductor(Eager):
             if torch_private.is_compiler_error(error):
                 raise CannotRun(f"Compiling failed ({brief(error)}): rewrite that part of the model.") from None
             raise
+        finally:
+            self._end_compiling()
         reasons = [reason for reason, count in torch_private.graph_breaks().items() if count > breaks.get(reason, 0)]
         self._breaks += len(reasons)
         executed = self._executions - executions

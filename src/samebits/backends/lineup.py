@@ -27,11 +27,11 @@ class Lineup:
     model: Model
 
     def __init__(self, backends: list[Backend], timeout: float) -> None:
-        self.backends, self._timeout = backends, timeout
+        self.backends, self.timeout = backends, timeout
         self._children: dict[Backend, ChildSide] = {}
 
     def start_child(self, backend: Backend, source: str | None) -> None:
-        self._children[backend] = ChildSide(backend, source, self._timeout)
+        self._children[backend] = ChildSide(backend, source, lambda: self.timeout)
 
     def open(self, backend: Backend, example: Call) -> Side:
         """A side that has compiled nothing yet, as in a new process. It replaces the last one for this backend."""
@@ -41,6 +41,11 @@ class Lineup:
             self.start_child(backend, self.model.source)
         self._children[backend].open(self.model, example)
         return self._children[backend]
+
+    def took(self, backend: Backend, seconds: float) -> None:
+        """A model that is slow in this process has not hung when it is as slow in a child."""
+        if backend not in self._children:
+            self.timeout = max(self.timeout, 20 * seconds)
 
     def only(self, backends: list[Backend]) -> "Lineup":
         """Some of the backends, with the same child processes."""

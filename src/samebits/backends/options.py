@@ -39,7 +39,7 @@ def count(most: int) -> Parser:
 
 def dtype(text: str) -> torch.dtype:
     known = {**DTYPES, "int8": torch.int8}
-    spellings = known | {dtype_name(each): each for each in known.values()}
+    spellings = known | {dtype_name(each): each for each in known.values()} | {"qint8": torch.int8}
     if text.lower() not in spellings:
         raise ValueError(" or ".join(known))
     return spellings[text.lower()]

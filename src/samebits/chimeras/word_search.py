@@ -1,12 +1,14 @@
 """Find a string near a prompt that splits two backends, by swapping a few words and adding a short suffix.
 
-Each round changes one word. The gradient proposes replacements that should bring the margin to zero, a batch
-screens them, and only those within the backends' gap go to the real backends.
+The gradient proposes replacements for one word that should bring the margin to zero, and a batch screens them.
+Pairs of screened swaps then cancel what is left. Only strings within the backends' gap go to the real backends.
 """
 
+import itertools
 import time
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,10 +20,23 @@ from samebits.inputs.prompts import Prompt
 
 SUFFIX_WORDS = 4
 SWAPPED_WORDS = 3
-_BATCH = 24
+_BATCH = 12
+_LOOKED_AT = 400
 _CONFIRMED_PER_ROUND = 4
 _CURVATURE = 0.03
 """A first guess at a prediction's error, as a share of the most that so long a step could do."""
+_OVERLAP = 0.01
+"""How much of two measured effects is expected to be lost when they are made together."""
+_NEAR = 0.02
+Swaps = dict[int, int]
+"""The new token at each changed position."""
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    swaps: Swaps
+    tokens: list[int]
+    text: str
 
 
 class WordSearch:
@@ -32,6 +47,8 @@ class WordSearch:
         self._tried: set[tuple[int, ...]] = set()
         self._curvature: dict[int, float] = {}
         self._fatigue: dict[int, float] = defaultdict(lambda: 1.0)
+        self._effects: dict[int, dict[int, float]] = defaultdict(dict)
+        self._just_combined = False
 
     def run(self) -> Chimera | None:
         arena, prompt = self._arena, self._original
@@ -70,6 +87,7 @@ class WordSearch:
             if word and start >= 0 and text[start:stop].lower() == word.lower() and not text[stop : stop + 1].isalnum():
                 self._spans[place] = start, stop
         self._in_suffix = set(sorted(self._spans)[len(self._spans) - self._suffix :]) if self._suffix else set()
+        self._tried.add(tuple(self._tokens))
         self._spend(2)
         self._margin, self._slopes = self._arena.slopes(self._tokens, self._pair)
 
@@ -79,47 +97,87 @@ class WordSearch:
         self._passes += passes
 
     def _round(self) -> Chimera | None:
-        arena = self._arena
+        combined = [] if self._just_combined else self._screenable(self._combinations(), _BATCH // 3)
+        self._just_combined = bool(combined)
+        if combined:
+            return self._weigh(combined, self._screen(combined))
         place, ranked, predicted, reach = self._propose()
-        start, stop = self._spans[place]
-        rows, texts, kept = [], [], []
-        for at in ranked.tolist():
-            token = int(arena.word_tokens[at])
-            row = [*self._tokens[:place], token, *self._tokens[place + 1 :]]
-            if tuple(row) in self._tried or row == self._tokens:
-                continue
-            self._tried.add(tuple(row))
-            text = self._text[:start] + arena.words[token] + self._text[stop:]
-            # A word that merges with its neighbours would make another string than the one that was screened.
-            if arena.text.tokenise(arena.text.render(replace(self._original, text=text)))["input_ids"] == row:
-                rows, texts, kept = [*rows, row], [*texts, text], [*kept, at]
-            if len(rows) == _BATCH:
-                break
-        self._spend(max(1, len(rows)))
-        self._fatigue[place] *= 1.15 if rows else 4
-        if not rows:
+        index = {int(self._arena.word_tokens[at]): at for at in ranked[:_LOOKED_AT].tolist()}
+        candidates = self._screenable(({place: token} for token in index), _BATCH)
+        self._fatigue[place] *= 1.4 if candidates else 4
+        if not candidates:
+            self._spend(1)
             return None
-        scores = arena.screen(torch.tensor(rows), place)
+        scores, kept = self._screen(candidates), [index[each.swaps[place]] for each in candidates]
         margins = self._margins(scores)
-        self._curvature[place] = (
-            float(((margins - predicted[kept]).abs() / reach[kept].clamp(min=1e-12)).median()) * 1.5
+        surprises = (margins - predicted[kept]).abs() / reach[kept].clamp(min=1e-12)
+        self._curvature[place] = 1.5 * float(surprises.median())
+        for candidate, margin in zip(candidates, margins.tolist(), strict=True):
+            self._effects[place][candidate.swaps[place]] = margin - self._margin
+        return self._weigh(candidates, scores)
+
+    def _combinations(self) -> Iterator[Swaps]:
+        """Two measured swaps whose effects cancel the margin. Small ones at different words add up closely."""
+        singles = [(place, *each) for place, effects in self._effects.items() for each in effects.items()]
+        singles = sorted(singles, key=lambda single: abs(single[2]))[:_LOOKED_AT]
+        ranked = sorted(
+            (abs(self._margin + one[2] + other[2]) + _OVERLAP * (abs(one[2]) + abs(other[2])), one[:2], other[:2])
+            for one, other in itertools.combinations(singles, 2)
+            if one[0] != other[0] and len(self._swapped | {one[0], other[0]} - self._in_suffix) <= SWAPPED_WORDS
         )
+        return (dict(swaps) for miss, *swaps in ranked if miss < max(abs(self._margin), 4 * self._gap))
+
+    def _screenable(self, proposals: Iterable[Swaps], most: int) -> list[_Candidate]:
+        """The first proposals that are new and that survive being written out and tokenised again."""
+        model, found = self._arena.text, []
+        for swaps in proposals:
+            tokens, text = [swaps.get(place, token) for place, token in enumerate(self._tokens)], self._text
+            if tuple(tokens) in self._tried or not swaps.keys() <= self._spans.keys():
+                continue
+            self._tried.add(tuple(tokens))
+            for place in sorted(swaps, reverse=True):
+                start, stop = self._spans[place]
+                text = text[:start] + self._arena.words[swaps[place]] + text[stop:]
+            if model.tokenise(model.render(replace(self._original, text=text)))["input_ids"] == tokens:
+                found.append(_Candidate(swaps, tokens, text))
+            if len(found) == most:
+                break
+        return found
+
+    def _screen(self, candidates: list[_Candidate]) -> Tensor:
+        self._spend(len(candidates))
+        shared = min(min(each.swaps) for each in candidates)
+        return self._arena.screen(torch.tensor([each.tokens for each in candidates]), shared)
+
+    def _weigh(self, candidates: list[_Candidate], scores: Tensor) -> Chimera | None:
+        """Try the closest on the real backends, and move to the best if that is a gain."""
         # A tie between any two leading answers will do.
-        leading = scores[:, self._options].topk(2)
+        leading, margins = scores[:, self._options].topk(2), self._margins(scores).tolist()
         misses = -leading.values.diff()[:, 0]
         order = misses.argsort().tolist()
-        swapped = self._swapped | ({place} - self._in_suffix)
         for row in order[:_CONFIRMED_PER_ROUND]:
-            if misses[row] <= 1.5 * self._gap and self._splits(texts[row], float(margins[row])):
-                change = len(swapped) + self._suffix
-                if found := arena.confirm(self._index, self._original, texts[row], change, self._passes):
+            text, change = candidates[row].text, len(self._swapped_after(candidates[row])) + self._suffix
+            if misses[row] <= 1.5 * self._gap and self._splits(text, margins[row]):
+                found = self._arena.confirm(self._index, self._original, text, change, self._passes)
+                if found:
                     return found
+        best, gain = candidates[order[0]], float(misses[order[0]]) / max(abs(self._margin), 1e-30)
         # Close to the boundary, a small gain is not worth a new gradient.
-        if misses[order[0]] < abs(self._margin) * (0.8 if abs(self._margin) < 0.1 else 1):
-            self._swapped, self._pair = swapped, self._options[leading.indices[order[0]]].tolist()
-            self._fatigue[place] = max(1.0, self._fatigue[place] * float(misses[order[0]]) / abs(self._margin))
-            self._rebase(texts[order[0]])
+        if gain < (0.5 if abs(self._margin) < _NEAR else 1):
+            pair = self._options[leading.indices[order[0]]].tolist()
+            if abs(self._margin) > _NEAR or set(pair) != set(self._pair):
+                self._pair = pair
+                self._effects.clear()
+            for place, token in best.swaps.items():
+                taken = self._effects[place].pop(token, 0.0)
+                self._effects[place] = {other: effect - taken for other, effect in self._effects[place].items()}
+                self._fatigue[place] = max(1.0, self._fatigue[place] * max(gain, 0.8))
+            self._swapped = self._swapped_after(best)
+            self._rebase(best.text)
         return None
+
+    def _swapped_after(self, candidate: _Candidate) -> set[int]:
+        return self._swapped | (candidate.swaps.keys() - self._in_suffix)
 
     def _propose(self) -> tuple[int, Tensor, Tensor, Tensor]:
         """The word to change, its replacements from best to worst, their predicted margins and their reach."""

@@ -1,5 +1,6 @@
 """One backend during a comparison, and all that is known against it so far."""
 
+import time
 from collections.abc import Sequence
 
 import torch
@@ -33,7 +34,9 @@ class Witness:
             return None
         try:
             self._side = self._side or self._lineup.open(self.backend, call)
+            start = time.monotonic()
             observation = self._side.observe(call, sizes)
+            self._lineup.took(self.backend, time.monotonic() - start)
         except (CannotRun, Crashed) as error:
             self._lineup.check_input(call)
             self.running = False

@@ -1,6 +1,7 @@
 """Private copies of a model, so that no backend can change the caller's or another backend's."""
 
 import copy
+import functools
 import hashlib
 import inspect
 import types
@@ -28,6 +29,9 @@ class Function(nn.Module):
         return self.function(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Function":
+        if not inspect.isroutine(self.function):
+            twin = copy.deepcopy(self.function, memo) if _captured(self.function) else self.function
+            return Function(twin)
         twins = {name: copy.deepcopy(value, memo) for name, value in _captured(self.function).items()}
         return Function(_rebound(self.function, twins))
 
@@ -35,10 +39,13 @@ class Function(nn.Module):
 def _captured(function: Callable[..., Any]) -> dict[str, Any]:
     if inspect.ismethod(function):
         return {"self": function.__self__} if isinstance(function.__self__, nn.Module) else {}
-    if not inspect.isfunction(function):
-        return {}
-    seen = inspect.getclosurevars(function)
-    names = {**seen.globals, **seen.nonlocals}
+    if isinstance(function, functools.partial):
+        names = {str(place): each for place, each in enumerate((function.func, *function.args))} | function.keywords
+    elif inspect.isfunction(function):
+        seen = inspect.getclosurevars(function)
+        names = {**seen.globals, **seen.nonlocals}
+    else:
+        names = getattr(function, "__dict__", {})
     return {name: value for name, value in names.items() if isinstance(value, nn.Module) or _is_data(value)}
 
 
