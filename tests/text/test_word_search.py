@@ -1,4 +1,5 @@
 import pytest
+import torch
 import transformers
 
 import samebits as sb
@@ -16,6 +17,16 @@ def test_found_strings_are_near_their_prompts_and_split_again_when_saved(llama, 
         assert len(words) <= len(original) + 4
     sb.save_chimeras(found.chimeras, tmp_path)
     assert sb.compare(llama, tmp_path, ON).flips == list(range(5))
+
+
+def test_twin_tokens_reach_a_float32_gap(build, tokenizer, prompts):
+    module = build("llama")
+    rows = tokenizer.convert_tokens_to_ids(list("QRSTUVWXYZ"))
+    weights = module.get_input_embeddings().weight.data
+    weights[rows] = weights[rows[0]] + torch.randn(10, 32) * torch.logspace(-5, -2, 10)[:, None]
+    found = sb.search(sb.load_model(module, tokenizer), prompts[:4], ["eager", "eager:attention=eager"])
+    assert len(found.chimeras) >= 3
+    assert all(each.input[-1] in "QRSTUVWXYZ" for each in found.chimeras)
 
 
 def test_a_classifier(build, tokenizer, prompts):

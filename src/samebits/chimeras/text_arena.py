@@ -11,6 +11,7 @@ from torch import Tensor
 from samebits import ambient
 from samebits.backends.lineup import Lineup
 from samebits.backends.prompting import Encode, Score, prompt_call
+from samebits.chimeras import vocabulary
 from samebits.chimeras.bench import Bench
 from samebits.chimeras.results import Chimera
 from samebits.comparison.prompted import text_of
@@ -31,19 +32,12 @@ class TextArena(Bench):
         self._guide: Any = private_copy(self.model.module, torch.float32).requires_grad_(False)
         if self._guide.training:
             raise CannotRun("the model is in training mode, and so random from run to run: call model.eval().")
-        self.words = self._whole_words()
+        self.words = vocabulary.whole_words(text.tokenizer)
         """Each token that is a word by itself, and its spelling."""
         self.word_tokens = torch.tensor(list(self.words), dtype=torch.long)
         self.word_vectors = self.embed(self.word_tokens).cpu()
+        self.twins = vocabulary.twins(text.tokenizer, self._guide.get_input_embeddings().weight.cpu())
         self._prefix: tuple[list[int], Any] = ([], None)
-
-    def _whole_words(self) -> dict[int, str]:
-        tokenizer = self.text.tokenizer
-        spelt = [each.strip() for each in tokenizer.batch_decode([[token] for token in range(len(tokenizer))])]
-        words = sorted({each for each in spelt if each.isascii() and each.isalpha()})
-        stem = len(tokenizer("a", add_special_tokens=False)["input_ids"])
-        tokens = tokenizer([f"a {word}" for word in words], add_special_tokens=False)["input_ids"] if words else []
-        return {each[-1]: word for word, each in zip(words, tokens, strict=True) if len(each) == stem + 1}
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._guide.get_input_embeddings()(tokens.to(self.model.device))  # type: ignore[no-any-return]

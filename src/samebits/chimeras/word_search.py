@@ -1,7 +1,7 @@
 """Find a string near a prompt that splits two backends, by swapping a few words and adding a short suffix.
 
 The gradient proposes replacements for one word that should bring the margin to zero, and a batch screens them.
-Pairs of screened swaps then cancel what is left. Only strings within the backends' gap go to the real backends.
+Pairs of screened swaps and twin tokens at the end then cancel what is left. Only strings within the backends' gap go to the real backends.
 """
 
 import itertools
@@ -16,10 +16,15 @@ from torch import Tensor
 from samebits.chimeras.bench import Spent
 from samebits.chimeras.results import Chimera
 from samebits.chimeras.text_arena import TextArena
+from samebits.chimeras.vocabulary import SEPARATOR
 from samebits.inputs.prompts import Prompt
 
 SUFFIX_WORDS = 4
 SWAPPED_WORDS = 3
+TWIN_SLOTS = 5
+_FINE_GAP = 1e-3
+"""Words alone can hit a wider gap than this."""
+_TWIN_ROUNDS = 8
 _BATCH = 12
 _LOOKED_AT = 400
 _CONFIRMED_PER_ROUND = 4
@@ -49,6 +54,7 @@ class WordSearch:
         self._fatigue: dict[int, float] = defaultdict(lambda: 1.0)
         self._effects: dict[int, dict[int, float]] = defaultdict(dict)
         self._just_combined = False
+        self._twin_rounds = 0
 
     def run(self) -> Chimera | None:
         arena, prompt = self._arena, self._original
@@ -64,8 +70,12 @@ class WordSearch:
         guide = arena.screen(torch.tensor([tokens := arena.text.encode(prompt)]), 0)
         self._gap = float((self._margins(scores) - self._margins(guide)).abs().max())
         filler = "ok" if "ok" in arena.words.values() else next(iter(arena.words.values()))
-        self._suffix = SUFFIX_WORDS if len(tokens) + SUFFIX_WORDS + 1 <= arena.text.context else 0
-        self._rebase(prompt.text.rstrip() + f" {filler}" * self._suffix)
+        room = arena.text.context - len(tokens) - 1
+        self._suffix = SUFFIX_WORDS if room >= SUFFIX_WORDS else 0
+        fine = bool(arena.twins) and self._gap < _FINE_GAP and room >= SUFFIX_WORDS + 2 * TWIN_SLOTS
+        self._slot_count = TWIN_SLOTS * fine
+        ending = (SEPARATOR + next(iter(arena.twins.values()), "")) * self._slot_count
+        self._rebase(prompt.text.rstrip() + f" {filler}" * self._suffix + ending)
         while self._spans:
             if found := self._round():
                 return found
@@ -80,14 +90,30 @@ class WordSearch:
         rendered = model.render(replace(self._original, text=text))
         encoded = model.tokenise(rendered, return_offsets_mapping=True)
         shift = rendered.rfind(body) - text.index(body)
-        self._text, self._tokens, self._spans = text, encoded["input_ids"], {}
-        for place, (token, (_, end)) in enumerate(zip(self._tokens, encoded["offset_mapping"], strict=True)):
-            word, stop = self._arena.words.get(token, ""), end - shift
-            start = stop - len(word)
-            if word and start >= 0 and text[start:stop].lower() == word.lower() and not text[stop : stop + 1].isalnum():
-                self._spans[place] = start, stop
-        self._in_suffix = set(sorted(self._spans)[len(self._spans) - self._suffix :]) if self._suffix else set()
+        self._text, self._tokens, ends = (
+            text,
+            encoded["input_ids"],
+            [end - shift for _, end in encoded["offset_mapping"]],
+        )
+
+        def spans(spellings: dict[int, str]) -> dict[int, tuple[int, int]]:
+            found = {}
+            for place, (token, stop) in enumerate(zip(self._tokens, ends, strict=True)):
+                start = stop - len(word := spellings.get(token, ""))
+                if (
+                    word
+                    and start >= 0
+                    and text[start:stop].lower() == word.lower()
+                    and not text[stop : stop + 1].isalnum()
+                ):
+                    found[place] = start, stop
+            return found
+
+        self._slots = dict(list(spans(self._arena.twins).items())[::-1][: self._slot_count])
+        self._spans = {place: span for place, span in spans(self._arena.words).items() if place not in self._slots}
+        self._in_suffix = {*self._slots, *sorted(self._spans, reverse=True)[: self._suffix]}
         self._tried.add(tuple(self._tokens))
+        self._twin_rounds = 0
         self._spend(2)
         self._margin, self._slopes = self._arena.slopes(self._tokens, self._pair)
 
@@ -97,6 +123,9 @@ class WordSearch:
         self._passes += passes
 
     def _round(self) -> Chimera | None:
+        fine = self._screenable(self._twin_swaps(), _BATCH)
+        if fine:
+            return self._weigh(fine, self._screen(fine))
         combined = [] if self._just_combined else self._screenable(self._combinations(), _BATCH // 3)
         self._just_combined = bool(combined)
         if combined:
@@ -116,6 +145,27 @@ class WordSearch:
             self._effects[place][candidate.swaps[place]] = margin - self._margin
         return self._weigh(candidates, scores)
 
+    def _twin_swaps(self) -> Iterator[Swaps]:
+        """Fillings of the twin slots that are predicted to cancel the margin, with the shortest steps first."""
+        if not self._slots or self._twin_rounds >= (_TWIN_ROUNDS if abs(self._margin) < 50 * self._gap else 1):
+            return
+        self._twin_rounds += 1
+        options = list(self._arena.twins)
+        vectors, left, risk = (
+            self._arena.embed(torch.tensor(options)).cpu(),
+            torch.tensor(self._margin),
+            torch.tensor(0.0),
+        )
+        for place in self._slots:
+            steps = vectors - vectors[options.index(self._tokens[place])]
+            left = left[..., None] + steps @ self._slopes[place]
+            risk = risk[..., None] + _CURVATURE * self._slopes[place].norm() * steps.square().sum(1) / vectors[0].norm()
+        best = (left.abs() + risk).flatten().topk(min(_LOOKED_AT, left.numel()), largest=False)
+        for miss, index in zip(best.values.tolist(), best.indices, strict=True):
+            if miss < max(abs(self._margin) / 4, 20 * self._gap):
+                chosen = zip(self._slots, torch.unravel_index(index, left.shape), strict=True)
+                yield {place: options[at] for place, at in chosen if options[at] != self._tokens[place]}
+
     def _combinations(self) -> Iterator[Swaps]:
         """Two measured swaps whose effects cancel the margin. Small ones at different words add up closely."""
         singles = [(place, *each) for place, effects in self._effects.items() for each in effects.items()]
@@ -132,12 +182,13 @@ class WordSearch:
         model, found = self._arena.text, []
         for swaps in proposals:
             tokens, text = [swaps.get(place, token) for place, token in enumerate(self._tokens)], self._text
-            if tuple(tokens) in self._tried or not swaps.keys() <= self._spans.keys():
+            if tuple(tokens) in self._tried or not swaps.keys() <= self._spans.keys() | self._slots.keys():
                 continue
             self._tried.add(tuple(tokens))
             for place in sorted(swaps, reverse=True):
-                start, stop = self._spans[place]
-                text = text[:start] + self._arena.words[swaps[place]] + text[stop:]
+                start, stop = self._slots.get(place) or self._spans[place]
+                spellings = self._arena.twins if place in self._slots else self._arena.words
+                text = text[:start] + spellings[swaps[place]] + text[stop:]
             if model.tokenise(model.render(replace(self._original, text=text)))["input_ids"] == tokens:
                 found.append(_Candidate(swaps, tokens, text))
             if len(found) == most:
@@ -156,7 +207,7 @@ class WordSearch:
         misses = -leading.values.diff()[:, 0]
         order = misses.argsort().tolist()
         for row in order[:_CONFIRMED_PER_ROUND]:
-            text, change = candidates[row].text, len(self._swapped_after(candidates[row])) + self._suffix
+            text, change = candidates[row].text, len(self._swapped_after(candidates[row])) + len(self._in_suffix)
             if misses[row] <= 1.5 * self._gap and self._splits(text, margins[row]):
                 found = self._arena.confirm(self._index, self._original, text, change, self._passes)
                 if found:
