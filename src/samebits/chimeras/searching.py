@@ -104,9 +104,9 @@ def search(
 ) -> Search:
     """Find, near each sample, a valid input on which every backend gives another answer.
 
-    `images` is a path, prompts, or a tensor with samples first. The model receives `preprocess(images.float() / 255)` for
-    uint8, likewise for uint16, and floats as they are. `passes` limits the work on one sample; `budget`, in
-    seconds, limits the whole search. `pockets` is the number of chimeras to measure the pockets of.
+    `images` is a path, prompts, or a tensor with samples first. The model receives `preprocess(images.float() /
+    255)` for uint8, likewise for uint16, and floats as they are. `passes` limits the work on one sample; `budget`,
+    in seconds, limits the whole search. `pockets` is the number of chimeras to measure the pockets of.
     """
     plan = Plan(method, target, domain or Domain(), answer, passes, budget, seed, pockets)
     with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:

@@ -36,7 +36,7 @@ class TextArena(Bench):
         """Each token that is a word by itself, and its spelling."""
         self.word_tokens = torch.tensor(list(self.words), dtype=torch.long)
         self.word_vectors = self.embed(self.word_tokens).cpu()
-        self.twins = vocabulary.twins(text.tokenizer, self._guide.get_input_embeddings().weight.cpu())
+        self.twins = vocabulary.twins(text.tokenizer, self.embed(torch.arange(len(text.tokenizer))).cpu())
         self._prefix: tuple[list[int], Any] = ([], None)
 
     def embed(self, tokens: Tensor) -> Tensor:

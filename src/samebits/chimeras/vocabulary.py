@@ -23,13 +23,12 @@ def whole_words(tokenizer: Any) -> dict[int, str]:
     return _stand_alone(tokenizer, "a ", sorted(each for each in spelt if each.isascii() and each.isalpha()))
 
 
-def twins(tokenizer: Any, embeddings: Tensor) -> dict[int, str]:
+def twins(tokenizer: Any, vectors: Tensor) -> dict[int, str]:
     """Tokens with nearly one embedding, the closest first; or none, if the model has fewer than three.
 
     Tokens that training never saw end up together. Swapping two moves the margin by far less than any word does,
     and as the gradient predicts, so they are the fine steps that pixels give an image.
     """
-    vectors = embeddings[: len(tokenizer)]
     direction = torch.randn(vectors.shape[1], generator=torch.Generator().manual_seed(0))
     order = (vectors @ direction).argsort()
     centre = vectors[order[vectors[order].diff(dim=0).norm(dim=1).argmin()]]

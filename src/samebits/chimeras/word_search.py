@@ -1,15 +1,16 @@
 """Find a string near a prompt that splits two backends, by swapping a few words and adding a short suffix.
 
 The gradient proposes replacements for one word that should bring the margin to zero, and a batch screens them.
-Pairs of screened swaps and twin tokens at the end then cancel what is left. Only strings within the backends' gap go to the real backends.
+Pairs of screened swaps and twin tokens at the end then cancel what is left. Only strings within the backends' gap
+go to the real backends.
 """
 
-import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,10 +22,11 @@ from samebits.inputs.prompts import Prompt
 
 SUFFIX_WORDS = 4
 SWAPPED_WORDS = 3
-TWIN_SLOTS = 5
+TWIN_SLOTS = 6
 _FINE_GAP = 1e-3
 """Words alone can hit a wider gap than this."""
-_TWIN_ROUNDS = 8
+_TWIN_ROUNDS = 4
+_PATIENCE = 4
 _BATCH = 12
 _LOOKED_AT = 400
 _CONFIRMED_PER_ROUND = 4
@@ -54,7 +56,7 @@ class WordSearch:
         self._fatigue: dict[int, float] = defaultdict(lambda: 1.0)
         self._effects: dict[int, dict[int, float]] = defaultdict(dict)
         self._just_combined = False
-        self._twin_rounds = 0
+        self._twin_rounds = self._stalls = 0
 
     def run(self) -> Chimera | None:
         arena, prompt = self._arena, self._original
@@ -113,7 +115,7 @@ class WordSearch:
         self._spans = {place: span for place, span in spans(self._arena.words).items() if place not in self._slots}
         self._in_suffix = {*self._slots, *sorted(self._spans, reverse=True)[: self._suffix]}
         self._tried.add(tuple(self._tokens))
-        self._twin_rounds = 0
+        self._twin_rounds = self._stalls = 0
         self._spend(2)
         self._margin, self._slopes = self._arena.slopes(self._tokens, self._pair)
 
@@ -147,7 +149,9 @@ class WordSearch:
 
     def _twin_swaps(self) -> Iterator[Swaps]:
         """Fillings of the twin slots that are predicted to cancel the margin, with the shortest steps first."""
-        if not self._slots or self._twin_rounds >= (_TWIN_ROUNDS if abs(self._margin) < 50 * self._gap else 1):
+        if len(self._slots) < TWIN_SLOTS or self._twin_rounds >= (
+            _TWIN_ROUNDS if abs(self._margin) < 100 * self._gap else 1
+        ):
             return
         self._twin_rounds += 1
         options = list(self._arena.twins)
@@ -156,26 +160,32 @@ class WordSearch:
             torch.tensor(self._margin),
             torch.tensor(0.0),
         )
-        for place in self._slots:
+        # Two slots stay where they are until the margin is small, or large steps would use up all the fine ones.
+        slots = list(self._slots)[-5:] if abs(self._margin) < 100 * self._gap else list(self._slots)[:-2]
+        for place in slots:
             steps = vectors - vectors[options.index(self._tokens[place])]
             left = left[..., None] + steps @ self._slopes[place]
             risk = risk[..., None] + _CURVATURE * self._slopes[place].norm() * steps.square().sum(1) / vectors[0].norm()
         best = (left.abs() + risk).flatten().topk(min(_LOOKED_AT, left.numel()), largest=False)
-        for miss, index in zip(best.values.tolist(), best.indices, strict=True):
+        fillings = np.transpose(np.unravel_index(best.indices.numpy(), left.shape)).tolist()
+        for miss, filling in zip(best.values.tolist(), fillings, strict=True):
             if miss < max(abs(self._margin) / 4, 20 * self._gap):
-                chosen = zip(self._slots, torch.unravel_index(index, left.shape), strict=True)
+                chosen = zip(slots, filling, strict=True)
                 yield {place: options[at] for place, at in chosen if options[at] != self._tokens[place]}
 
     def _combinations(self) -> Iterator[Swaps]:
         """Two measured swaps whose effects cancel the margin. Small ones at different words add up closely."""
         singles = [(place, *each) for place, effects in self._effects.items() for each in effects.items()]
         singles = sorted(singles, key=lambda single: abs(single[2]))[:_LOOKED_AT]
-        ranked = sorted(
-            (abs(self._margin + one[2] + other[2]) + _OVERLAP * (abs(one[2]) + abs(other[2])), one[:2], other[:2])
-            for one, other in itertools.combinations(singles, 2)
-            if one[0] != other[0] and len(self._swapped | {one[0], other[0]} - self._in_suffix) <= SWAPPED_WORDS
-        )
-        return (dict(swaps) for miss, *swaps in ranked if miss < max(abs(self._margin), 4 * self._gap))
+        effects = torch.tensor([effect for _, _, effect in singles], dtype=torch.float64)
+        first, second = torch.triu_indices(len(singles), len(singles), 1)
+        sizes = effects[first].abs() + effects[second].abs()
+        misses = (self._margin + effects[first] + effects[second]).abs() + _OVERLAP * sizes
+        close = (misses < max(abs(self._margin), 4 * self._gap)).nonzero().flatten()
+        for at in close[misses[close].argsort()[:_LOOKED_AT]].tolist():
+            swaps = dict(singles[int(each[at])][:2] for each in (first, second))
+            if len(swaps) == 2 and len(self._swapped | (swaps.keys() - self._in_suffix)) <= SWAPPED_WORDS:
+                yield swaps
 
     def _screenable(self, proposals: Iterable[Swaps], most: int) -> list[_Candidate]:
         """The first proposals that are new and that survive being written out and tokenised again."""
@@ -214,7 +224,10 @@ class WordSearch:
                     return found
         best, gain = candidates[order[0]], float(misses[order[0]]) / max(abs(self._margin), 1e-30)
         # Close to the boundary, a small gain is not worth a new gradient.
-        if gain < (0.5 if abs(self._margin) < _NEAR else 1):
+        self._stalls += 1
+        # A base whose twins cannot cancel its margin is worth less than a slightly worse one whose twins may.
+        stuck = self._slots and self._stalls > _PATIENCE and misses[order[0]] < _NEAR
+        if stuck or gain < (0.5 if abs(self._margin) < _NEAR else 1):
             pair = self._options[leading.indices[order[0]]].tolist()
             if abs(self._margin) > _NEAR or set(pair) != set(self._pair):
                 self._pair = pair
@@ -222,7 +235,7 @@ class WordSearch:
             for place, token in best.swaps.items():
                 taken = self._effects[place].pop(token, 0.0)
                 self._effects[place] = {other: effect - taken for other, effect in self._effects[place].items()}
-                self._fatigue[place] = max(1.0, self._fatigue[place] * max(gain, 0.8))
+                self._fatigue[place] = max(1.0, self._fatigue[place] * min(1.0, max(gain, 0.8)))
             self._swapped = self._swapped_after(best)
             self._rebase(best.text)
         return None

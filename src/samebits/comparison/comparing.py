@@ -33,8 +33,8 @@ def compare(
     """Do the backends agree, and if not, is it rounding? The first one is the one that you validated.
 
     `inputs` is one call, an iterable of calls, prompts or a path. A language model writes `new_tokens` tokens for
-    each prompt, and every backend decodes `decode` of the prompts (or "all") token by token. With `isolate`, backends run in child processes,
-    where one that dies or gives no answer within `timeout` seconds is a fault.
+    each prompt, and every backend decodes `decode` of the prompts (or "all") token by token. With `isolate`,
+    backends run in child processes, where one that dies or gives no answer within `timeout` seconds is a fault.
     """
     parsed, generation = parse_answer(answer), Generation(new_tokens, decode)
     with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:

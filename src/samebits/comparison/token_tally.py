@@ -84,7 +84,7 @@ class TokenTally:
 
 
 def _kl(one: Tensor, other: Tensor) -> Tensor:
-    """KL(first ‖ second) at each step, from the logits' differences, as two log-softmaxes would drown it in rounding."""
+    """KL(first ‖ second) at each step, from the differences, as two log-softmaxes would drown it in rounding."""
     weights = one.softmax(1)
     shift = (other - one).nan_to_num_(0)
     shift -= (weights * shift).sum(1, keepdim=True)

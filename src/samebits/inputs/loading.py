@@ -47,7 +47,8 @@ def open_source(path: Path, needs: ImageNeeds, limit: int | None = None) -> Sour
         reader = READERS[suffix]
     else:
         raise UsageError(
-            f"Cannot read {path}: give a folder of images or a file ending in {', '.join(READERS)}, or prompts in .txt, .jsonl or .csv."
+            f"Cannot read {path}: give a folder of images, a file ending in {', '.join(READERS)}, "
+            "or prompts in .txt, .jsonl or .csv."
         )
     with _reading(path):
         source = reader(path, needs)

@@ -52,7 +52,8 @@ class Text:
         if not tokens or len(tokens) + max(0, new_tokens - 1) > self.context:
             more = f" and {new_tokens} new ones" if new_tokens else ""
             raise UsageError(
-                f"The model takes 1 to {self.context:,} tokens, and {prompt.name} has {len(tokens):,}{more}: shorten it."
+                f"The model takes 1 to {self.context:,} tokens, and {prompt.name} has {len(tokens):,}{more}: "
+                "shorten it."
             )
         return tokens
 

@@ -77,10 +77,11 @@ def sweep(
     limit: int | None = None,
     **options: Any,
 ) -> Sweep:
-    """Compare a backend with itself under each condition, on the first 8 samples by default. `options` go to `compare`."""
+    """Compare a backend with itself under each condition, on 8 samples by default. `options` go to `compare`."""
     backends, loaded = parse_backends(on, at_least=1), load_model(model)
     inputs = list(itertools.islice(inputs, limit or SAMPLES)) if isinstance(inputs, Iterator) else inputs
-    conditions, skipped = [], []
+    conditions: list[Condition] = []
+    skipped = []
     for backend, key, text in _conditions(loaded, backends, are_prompts(inputs)):
         name = f"{key}={text}"
         if key not in backend.runner.accepts or (key == "dtype" and backend.runner.is_foreign(backend.options)):
