@@ -29,6 +29,18 @@ def test_a_long_sum_in_one_line_is_rounding(values):
     assert result.verdict == "rounding"
 
 
+@pytest.mark.parametrize(
+    ("build", "args"),
+    [
+        (lambda: lambda a, b: a @ b.T, lambda: (torch.full((2, 50_000), 0.1), torch.full((2, 50_000), 0.3))),
+        (lambda: lambda x: torch.zeros(2).index_add(0, torch.arange(len(x)) % 2, x), lambda: (torch.rand(40_000),)),
+        (lambda: nn.EmbeddingBag(10, 4, mode="sum"), lambda: (torch.randint(10, (2, 5000)),)),
+    ],
+)
+def test_long_sums_inside_other_operators_are_rounding(build, args):
+    assert sb.compare(build(), args(), ["eager", "eager"]).verdict == "identical"
+
+
 def test_a_tie_broken_the_other_way_is_a_changed_answer():
     values = torch.tensor([[0.0, 5, 5, 1], [9, 1, 2, 3]])
     result = against(lambda x: x.argmax(1), values, lambda x: 3 - x.flip(1).argmax(1))

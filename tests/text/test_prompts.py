@@ -23,7 +23,7 @@ def test_prompts_as_people_save_them(tmp_path, name, content):
 
 
 def test_a_text_file_has_one_prompt_on_each_line(tmp_path):
-    (tmp_path / "p.txt").write_text("\ufeffone\u2028still one\r\n\r\ntwo\r\n", newline="")
+    (tmp_path / "p.txt").write_text("\ufeffone\u2028still one\r\n\r\ntwo \r\n", newline="")
     assert [each.text for each in read_prompts(tmp_path / "p.txt", None)] == ["one\u2028still one", "two"]
 
 

@@ -13,12 +13,17 @@ class Spent(Exception):
 
 class Bench:
     def __init__(self, lineup: Lineup, example: Call) -> None:
-        self.model = lineup.model
+        self.model, self._example = lineup.model, example
         self.labels = [backend.label for backend in lineup.backends]
         self.sides: list[Side] = [lineup.open(backend, example) for backend in lineup.backends]
         self.current = 0
         """The backend that was asked last, and so the one to blame for an error."""
         self.differed = False
+
+    def warm_up(self) -> None:
+        """Make every backend compile or export now."""
+        for index in range(len(self.sides)):
+            self.output(index, self._example)
 
     def output(self, index: int, call: Call) -> Any:
         """One backend's output for a call of one sample. With `batch=N`, the sample is its own neighbours."""

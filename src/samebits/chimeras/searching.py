@@ -175,13 +175,19 @@ def _search(
     hunt: Callable[[B, int, S, float], Chimera | None],
 ) -> Search:
     start, arena, chimeras, searched = time.monotonic(), None, [], 0
-    deadline = start + (plan.budget or math.inf)
+    deadline = math.inf
     verdict: Any = None
     problem = measured = None
     try:
         with progress.task("Searching", total) as advance:
             for index, sample in samples:
-                arena = arena or open_arena(sample)
+                if arena is None:
+                    arena = open_arena(sample)
+                    arena.warm_up()
+                    if arena.fallback():
+                        break
+                    # Compiling a large model can take longer than the whole budget, so the clock starts after it.
+                    deadline = time.monotonic() + (plan.budget or math.inf)
                 try:
                     chimera = hunt(arena, index, sample, deadline)
                 except Spent:
@@ -191,7 +197,7 @@ def _search(
                 chimeras += [chimera] if chimera else []
                 searched += 1
                 advance(1)
-                if time.monotonic() > deadline or (searched == 1 and arena.fallback()):
+                if time.monotonic() > deadline:
                     break
         if isinstance(arena, Arena) and chimeras and plan.pockets > 0 and time.monotonic() < deadline:
             measured = measure_pockets(arena, [each.input for each in chimeras[: plan.pockets]], 16, plan.seed)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samebits import floats
 from samebits.chimeras.bench import Spent
 from samebits.chimeras.results import Chimera
 from samebits.chimeras.text_arena import TextArena
@@ -71,6 +72,7 @@ class WordSearch:
         self._pair = self._options[scores[0, self._options].topk(2).indices].tolist()
         guide = arena.screen(torch.tensor([tokens := arena.text.encode(prompt)]), 0)
         self._gap = float((self._margins(scores) - self._margins(guide)).abs().max())
+        self._gap = self._gap or floats.epsilon(torch.float32) * float(scores.abs().max())
         filler = "ok" if "ok" in arena.words.values() else next(iter(arena.words.values()))
         room = arena.text.context - len(tokens) - 1
         self._suffix = SUFFIX_WORDS if room >= SUFFIX_WORDS else 0

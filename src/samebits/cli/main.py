@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` does not wait for PyTorch."""
 
+import io
 import logging
 import os
 import sys
@@ -186,6 +187,8 @@ def _numbers(text: str | None) -> list[float] | None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("samebits")
     log.handlers = [logging.StreamHandler()]
     log.setLevel(logging.INFO)

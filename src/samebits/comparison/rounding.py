@@ -21,6 +21,7 @@ _STEPWISE = (
     *("native_layer_norm", "native_group_norm", "native_batch_norm", "_native_batch_norm", "var", "std"),
     *("avg_pool", "_adaptive_avg_pool", "addcmul", "addcdiv", "lerp", "remainder", "fmod"),
 )
+_SCATTERED = ("index_add", "index_put", "index_reduce", "scatter_add", "scatter_reduce", "_embedding_bag", "bincount")
 _ALONG_AXIS = {"_softmax", "_log_softmax", "_safe_softmax", "cumsum", "cumprod", "logcumsumexp"}
 # Vector libraries compute these to an absolute error, which is many ULP where the result is near zero.
 _ABSOLUTE = {"sigmoid", "tanh", "erf", "sin", "cos", "elu", "celu", "selu", "softplus", "_log_softmax", "logsumexp"}
@@ -74,8 +75,10 @@ class Rounding(Widening):
         data = int(operation.name.startswith(("add", "badd")))
         terms = values[1][0].numel() if operation.name == "convolution" else values[data].shape[-1]
         size = math.hypot(stored, inner * (0.3 + 0.1 * math.sqrt(terms)))
+        if (drift := _stagnation(values[data], terms)) > 1:
+            drift = min(drift, _stagnation(values[data + 1], terms))
         values = [*values[:data], self._shaken(values[data], size), *values[data + 1 :]]
-        return [self._shaken(each, size) for each in operation.run(values)]
+        return [self._shaken(each, size + inner * drift * (drift > 1)) for each in operation.run(values)]
 
     def _move(
         self,
@@ -152,6 +155,13 @@ def _within_range(moved: Tensor, exact: Tensor, dtype: torch.dtype) -> Tensor:
 def _length(operation: Operation, values: list[Any], result: Tensor) -> float:
     """How many terms go into one element of the result."""
     data = values[0]
+    if operation.name.startswith(_SCATTERED):
+        indices = [each for each in values if isinstance(each, Tensor) and each.dtype in (torch.int32, torch.int64)]
+        if not indices or not indices[0].numel():
+            return 1
+        if "embedding_bag" in operation.name:
+            return indices[0].numel() / max(1, len(result))
+        return int(indices[0].unique(return_counts=True)[1].max())
     if operation.pointwise or not isinstance(data, Tensor) or not data.ndim:
         return 1
     if operation.name in _ALONG_AXIS:

@@ -73,7 +73,11 @@ def _file_items(path: Path) -> Iterator[tuple[str, Any]]:
         rows = ((number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip())
     for number, row in rows:
         name = f"line {number} of {path.name}"
-        yield name, _json(row, name) if path.suffix.lower() == ".jsonl" else row
+        if path.suffix.lower() == ".jsonl":
+            yield name, _json(row, name)
+        else:
+            # Spaces at the end of a line or a cell cannot be seen, and would change the tokens.
+            yield name, row.strip() if isinstance(row, str) else {key: cell.strip() for key, cell in row.items()}
 
 
 def _json(text: str, name: str) -> Any:

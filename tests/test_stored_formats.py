@@ -1,0 +1,37 @@
+"""What a release wrote must open in every later one. These spell each format out, apart from the code that writes it."""
+
+import torch
+from PIL import Image, PngImagePlugin
+from safetensors.torch import save_file
+
+from samebits.inputs.loading import open_source
+from samebits.inputs.prompts import read_prompts
+from samebits.inputs.sample import ImageNeeds
+from samebits.studies.journal import Journal
+
+
+def test_a_saved_image_chimera(tmp_path):
+    mark = PngImagePlugin.PngInfo()
+    mark.add_text("samebits-chimera-axes", "3")
+    Image.new("RGB", (3, 2), (1, 2, 3)).save(tmp_path / "00000-a-0123abcd.png", pnginfo=mark)
+    (sample,) = open_source(tmp_path, ImageNeeds(3, lambda image: torch.zeros(1))).read()
+    assert (sample.alone, sample.values["0"].shape, sample.values["0"][:, 0, 0].tolist()) == (
+        True,
+        (3, 2, 3),
+        [1, 2, 3],
+    )
+
+
+def test_a_saved_text_chimera(tmp_path):
+    line = '{"prompt": "Is it ok", "choices": null, "answer": null, "samebits_chimera": true}\n'
+    (tmp_path / "00000-a-0123abcd.jsonl").write_text(line)
+    assert [(each.text, each.alone) for each in read_prompts(tmp_path, None)] == [("Is it ok", True)]
+
+
+def test_a_study_folder_of_format_1(tmp_path):
+    (tmp_path / "study.json").write_text('{"format": 1, "seed": 0}')
+    (tmp_path / "fashion-mkl-lattice").mkdir()
+    save_file(
+        {"000000": torch.ones(1)}, tmp_path / "fashion-mkl-lattice/000000.safetensors", {"figures": '{"count": 1}'}
+    )
+    assert Journal(tmp_path, {"seed": 0}).figures("fashion mkl lattice") == [{"count": 1}]
