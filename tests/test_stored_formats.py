@@ -1,4 +1,4 @@
-"""What a release wrote must open in every later one. These spell each format out, apart from the code that writes it."""
+"""What a release wrote must open in every later one. These spell each format out by hand."""
 
 import torch
 from PIL import Image, PngImagePlugin

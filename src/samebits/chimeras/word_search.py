@@ -5,6 +5,7 @@ Pairs of screened swaps and twin tokens at the end then cancel what is left. Onl
 go to the real backends.
 """
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -23,16 +24,18 @@ from samebits.inputs.prompts import Prompt
 
 SUFFIX_WORDS = 4
 SWAPPED_WORDS = 3
-TWIN_SLOTS = 6
+TWIN_SLOTS = 7
+_FINE_SLOTS = 3
 _FINE_GAP = 1e-3
 """Words alone can hit a wider gap than this."""
-_TWIN_ROUNDS = 4
-_PATIENCE = 4
+_TWIN_ROUNDS = 6
+"""Rounds without a gain after which words are tried again, and a worse base is taken."""
 _BATCH = 12
 _LOOKED_AT = 400
 _CONFIRMED_PER_ROUND = 4
 _CURVATURE = 0.03
 """A first guess at a prediction's error, as a share of the most that so long a step could do."""
+_TWIN_CURVATURE = 0.2
 _OVERLAP = 0.01
 """How much of two measured effects is expected to be lost when they are made together."""
 _NEAR = 0.02
@@ -57,7 +60,7 @@ class WordSearch:
         self._fatigue: dict[int, float] = defaultdict(lambda: 1.0)
         self._effects: dict[int, dict[int, float]] = defaultdict(dict)
         self._just_combined = False
-        self._twin_rounds = self._stalls = 0
+        self._stalls = 0
 
     def run(self) -> Chimera | None:
         arena, prompt = self._arena, self._original
@@ -117,7 +120,7 @@ class WordSearch:
         self._spans = {place: span for place, span in spans(self._arena.words).items() if place not in self._slots}
         self._in_suffix = {*self._slots, *sorted(self._spans, reverse=True)[: self._suffix]}
         self._tried.add(tuple(self._tokens))
-        self._twin_rounds = self._stalls = 0
+        self._stalls = 0
         self._spend(2)
         self._margin, self._slopes = self._arena.slopes(self._tokens, self._pair)
 
@@ -150,30 +153,30 @@ class WordSearch:
         return self._weigh(candidates, scores)
 
     def _twin_swaps(self) -> Iterator[Swaps]:
-        """Fillings of the twin slots that are predicted to cancel the margin, with the shortest steps first."""
-        if len(self._slots) < TWIN_SLOTS or self._twin_rounds >= (
-            _TWIN_ROUNDS if abs(self._margin) < 100 * self._gap else 1
-        ):
+        """Fillings of the twin slots that should cancel the margin: by the shortest steps if those reach."""
+        if len(self._slots) < TWIN_SLOTS or self._stalls >= _TWIN_ROUNDS:
             return
-        self._twin_rounds += 1
-        options = list(self._arena.twins)
-        vectors, left, risk = (
-            self._arena.embed(torch.tensor(options)).cpu(),
-            torch.tensor(self._margin),
-            torch.tensor(0.0),
-        )
-        # Two slots stay where they are until the margin is small, or large steps would use up all the fine ones.
-        slots = list(self._slots)[-5:] if abs(self._margin) < 100 * self._gap else list(self._slots)[:-2]
+        slots, twins = list(self._slots), len(self._arena.twins)
+        yield from self._fillings(slots, min(4, twins), 2 * self._gap, max(abs(self._margin) / 2, 4 * self._gap))
+        # The last slots take no long steps, which would leave none for short ones.
+        yield from self._fillings(slots[_FINE_SLOTS:], twins, abs(self._margin) / 2, math.inf)
+
+    def _fillings(self, slots: list[int], nearest: int, most_left: float, most_risk: float) -> Iterator[Swaps]:
+        """Of all ways to fill the slots from the twins `nearest` to each, those predicted to leave little."""
+        tokens = torch.tensor(list(self._arena.twins))
+        vectors, options = self._arena.embed(tokens).cpu(), []
+        left, risk = torch.tensor(self._margin), torch.tensor(0.0)
         for place in slots:
-            steps = vectors - vectors[options.index(self._tokens[place])]
-            left = left[..., None] + steps @ self._slopes[place]
-            risk = risk[..., None] + _CURVATURE * self._slopes[place].norm() * steps.square().sum(1) / vectors[0].norm()
-        best = (left.abs() + risk).flatten().topk(min(_LOOKED_AT, left.numel()), largest=False)
-        fillings = np.transpose(np.unravel_index(best.indices.numpy(), left.shape)).tolist()
-        for miss, filling in zip(best.values.tolist(), fillings, strict=True):
-            if miss < max(abs(self._margin) / 4, 20 * self._gap):
-                chosen = zip(slots, filling, strict=True)
-                yield {place: options[at] for place, at in chosen if options[at] != self._tokens[place]}
+            steps = vectors - vectors[tokens == self._tokens[place]]
+            lengths, kept = steps.norm(dim=1).topk(nearest, largest=False)
+            options.append(tokens[kept].tolist())
+            left = left[..., None] + steps[kept] @ self._slopes[place]
+            risk = risk[..., None] + _TWIN_CURVATURE * self._slopes[place].norm() * lengths**2 / vectors[0].norm()
+        misses = (left.abs() + risk).masked_fill_((left.abs() > most_left) | (risk > most_risk), torch.inf)
+        best = misses.flatten().topk(min(_LOOKED_AT, misses.numel()), largest=False)
+        for filling in np.transpose(np.unravel_index(best.indices[best.values.isfinite()].numpy(), left.shape)):
+            chosen = {place: each[at] for place, each, at in zip(slots, options, filling, strict=True)}
+            yield {place: token for place, token in chosen.items() if token != self._tokens[place]}
 
     def _combinations(self) -> Iterator[Swaps]:
         """Two measured swaps whose effects cancel the margin. Small ones at different words add up closely."""
@@ -228,7 +231,7 @@ class WordSearch:
         # Close to the boundary, a small gain is not worth a new gradient.
         self._stalls += 1
         # A base whose twins cannot cancel its margin is worth less than a slightly worse one whose twins may.
-        stuck = self._slots and self._stalls > _PATIENCE and misses[order[0]] < _NEAR
+        stuck = self._slots and self._stalls > _TWIN_ROUNDS and misses[order[0]] < _NEAR
         if stuck or gain < (0.5 if abs(self._margin) < _NEAR else 1):
             pair = self._options[leading.indices[order[0]]].tolist()
             if abs(self._margin) > _NEAR or set(pair) != set(self._pair):
