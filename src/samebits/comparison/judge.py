@@ -38,7 +38,6 @@ class Ruling:
     fault: Fault | None = None
     errors: list[float] = field(default_factory=list)
     """The largest absolute error of each sample judged."""
-    ratio: float = 0.0
 
 
 class Judge:
@@ -99,7 +98,7 @@ class Judge:
         truth = envelope.truth
         outputs = trees.align(seen.outputs, truth.outputs)
         fault = _malformed(seen, outputs, truth, samples)
-        errors, excess = [], Excess(0.0, "")
+        errors = []
         if fault is None or fault.kind == "nonfinite":
             errors = _sample_errors(outputs, truth, len(samples))
         if fault is None and not seen.by_answers:
@@ -110,7 +109,7 @@ class Judge:
             fault = self._side_effect(seen, envelope)
         if fault is not None:
             self.require_repeatable(call, truth)
-        return Ruling(fault, errors, excess.ratio)
+        return Ruling(fault, errors)
 
     def _wrong_values(
         self, side: str, outputs: trees.Leaves, envelope: Envelope, excess: Excess, call: Call, samples: Sequence[int]

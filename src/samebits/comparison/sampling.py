@@ -35,7 +35,9 @@ class Sampler:
 
     def further(self, scores: Tensor, notable: Tensor, done: Sequence[int], spent: float) -> list[int]:
         """Rows unlike those judged so far, and then as many as the allowance affords."""
-        unusual = scores > 8 * self._scores[len(self._scores) // 2] if self._scores else scores > 0
+        usual = self._scores[(len(self._scores) - 1) // 2] if self._scores else 0.0
+        # The few samples judged so far may all be ties that jumped, which must not set the standard.
+        unusual = scores > 8 * min(usual, float(scores.median()) or usual)
         unusual |= scores == torch.inf
         ranked = [row for row in (scores + 1e9 * notable).argsort(descending=True).tolist() if row not in done]
         rows = [row for row in ranked if unusual[row]]

@@ -70,10 +70,14 @@ class Session:
         for witness, tally in self.tallies.items():
             if first and witness in seen:
                 scores = scores.maximum(tally.add_outputs(first.outputs, seen[witness].outputs, rows))
-                if (first.effects or seen[witness].effects) and witness.backend.runner.writes_inputs:
-                    effects = Tally()
-                    scores = scores.maximum(effects.add_outputs(first.effects, seen[witness].effects, 1))
-                    tally.identical &= effects.identical
+                kinds = ("input", "buffer") if first.writes_inputs and seen[witness].writes_inputs else ("buffer",)
+                left = (
+                    {path: values for path, values in each.effects.items() if path.startswith(kinds)}
+                    for each in (first, seen[witness])
+                )
+                effects = Tally()
+                scores = scores.maximum(effects.add_outputs(next(left), next(left), 1))
+                tally.identical &= effects.identical
         notable = self._add_nans(call, seen, samples) | flipped
         if any(each.effects for each in seen.values()):
             scores, notable = scores.amax(0, keepdim=True), notable.any(0, keepdim=True)
