@@ -5,7 +5,7 @@ from helpers import MISSING
 from torch import nn
 
 import samebits as sb
-from samebits.chimeras.searching import METHODS
+from samebits.chimeras.plan import METHODS
 
 ON = ["mkl", "openblas"]
 pytestmark = pytest.mark.skipif(bool(MISSING["mkl"]), reason="needs MKL")

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,17 +18,14 @@ from samebits.backends.backend import BackendLike
 from samebits.backends.lineup import TIMEOUT, Lineup, check_limit, line_up
 from samebits.chimeras.arena import Arena, Hunt
 from samebits.chimeras.bench import Bench, Spent
-from samebits.chimeras.binary_search import binary_search
-from samebits.chimeras.boundary_samples import boundary_samples
-from samebits.chimeras.carlini_wagner import carlini_wagner
 from samebits.chimeras.domain import Domain, Point, Space
 from samebits.chimeras.lattice import lattice
+from samebits.chimeras.plan import METHODS, Method, Plan
 from samebits.chimeras.pocket_analysis import measure_pockets
 from samebits.chimeras.results import Chimera, Search
 from samebits.chimeras.text_arena import TextArena
-from samebits.chimeras.tug_of_war import TugOfWar
 from samebits.chimeras.word_search import WordSearch
-from samebits.comparison.answers import Answer, AnswerLike, parse_answer
+from samebits.comparison.answers import AnswerLike
 from samebits.comparison.prompted import text_of
 from samebits.errors import CannotRun, Crashed, UsageError
 from samebits.inputs.loading import open_source
@@ -37,50 +34,11 @@ from samebits.inputs.sample import Sample, Source
 from samebits.models.loading import ModelLike
 from samebits.models.model import Model
 
-Method = Callable[[Hunt], Iterator[Point]]
-METHODS: dict[str, Method] = {
-    "lattice": lattice,
-    "tug-of-war": TugOfWar(),
-    "tug-of-war-unquantised": TugOfWar(quantised=False),
-    "binary-search": binary_search,
-    "boundary-samples": boundary_samples,
-    "carlini-wagner": carlini_wagner,
-}
-TARGETS = ("nearest", "random")
 PASSES = 2000
 """For each sample and pair of backends. The paper's methods have their own numbers of steps."""
 TEXT_PASSES = 3000
 S = TypeVar("S")
 B = TypeVar("B", bound=Bench)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How to search."""
-
-    method: str | Method = "lattice"
-    target: str = "nearest"
-    domain: Domain = field(default_factory=Domain)
-    answer: AnswerLike = "auto"
-    passes: int | None = None
-    budget: float | None = None
-    seed: int = 0
-    pockets: int = 0
-
-    def __post_init__(self) -> None:
-        if isinstance(self.method, str) and self.method not in METHODS:
-            raise UsageError(f"There is no search method {self.method!r}: choose from {', '.join(METHODS)}.")
-        if self.target not in TARGETS:
-            raise UsageError(f"There is no target {self.target!r}: choose {' or '.join(TARGETS)}.")
-        if self.seed < 0 or any(not each > 0 for each in (self.passes, self.budget) if each is not None):
-            raise UsageError("The seed is negative, or the passes or the budget are not above zero: correct that.")
-
-    @property
-    def rule(self) -> Answer:
-        answer = parse_answer(self.answer)
-        if answer is None or answer.kind not in ("auto", "argmax", "threshold"):
-            raise UsageError("The search splits a top class or a threshold: set answer to argmax or threshold:T.")
-        return answer
 
 
 def search(

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from samebits.backends.lineup import line_up
+from samebits.chimeras.plan import Method, Plan
 from samebits.chimeras.pocket_analysis import DISTANCES, pockets
 from samebits.chimeras.results import Pockets
-from samebits.chimeras.searching import Method, Plan, open_samples, search_lineup
+from samebits.chimeras.searching import open_samples, search_lineup
 from samebits.defences.noise import keyed_noise
 from samebits.errors import CannotRun
 from samebits.models.model import Model

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from samebits.backends.backend import BackendLike
 from samebits.backends.lineup import TIMEOUT, Lineup, check_limit, line_up
+from samebits.chimeras.plan import Plan
 from samebits.chimeras.results import Chimera, Search
-from samebits.chimeras.searching import Plan, open_samples, search_inputs
+from samebits.chimeras.searching import open_samples, search_inputs
 from samebits.comparison.answers import AnswerLike, parse_answer
 from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs, compare_lineup
 from samebits.comparison.prompted import Generation
