@@ -24,7 +24,7 @@ def test_twin_tokens_reach_a_float32_gap(build, tokenizer, prompts):
     rows = tokenizer.convert_tokens_to_ids(list("QRSTUVWXYZ"))
     weights = module.get_input_embeddings().weight.data
     weights[rows] = weights[rows[0]] + torch.randn(10, 32) * torch.logspace(-5, -2, 10)[:, None]
-    found = sb.search(sb.load_model(module, tokenizer), prompts[:4], ["eager", "eager:attention=eager"], passes=500)
+    found = sb.search(sb.load_model(module, tokenizer), prompts[:4], ["eager", "eager:attention=eager"], passes=1200)
     assert len(found.chimeras) >= 3
     assert all(each.input[-1] in "QRSTUVWXYZ" for each in found.chimeras)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from samebits.chimeras.arena import Hunt
 from samebits.chimeras.domain import Point
-from samebits.chimeras.moves import Measured, Move, Pool, stride
+from samebits.chimeras.moves import Measured, Move, Pool, fine_reach, stride
 from samebits.chimeras.objectives import Slopes, cross_entropy, margins
 
 _TRIALS_PER_GRADIENT = 96
@@ -44,7 +44,7 @@ class _Walk:
             self._note(slopes)
             if not slopes.any() or not np.isfinite(residual).all():
                 self._kick(len(self._point))
-            elif self._crowded or np.abs(residual).max() > np.abs(slopes).max():
+            elif self._crowded or np.abs(residual).max() > fine_reach(slopes):
                 self._stride(residual, slopes)
             else:
                 yield from self._refine(slopes)

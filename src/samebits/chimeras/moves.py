@@ -26,23 +26,29 @@ def stride(residual: Point, slopes: Point, down: Point, up: Point, longest: floa
 
     `slopes` is (residuals, coordinates); `down` and `up` are the room that each coordinate has.
     """
+    gains, distance = np.abs(slopes).max(0), np.abs(residual).max()
+    if ((gains > 0) & (gains <= distance)).any():
+        # One step of a steeper coordinate would overshoot the boundary.
+        slopes = slopes * (gains <= distance)
     whitening = np.linalg.pinv(slopes @ slopes.T)
     direction = -(whitening @ residual) @ slopes
     room = np.where(direction > 0, up, down)
     steepness = np.abs(direction) * (room > 0)
     length = np.clip(np.ceil(2 * (direction @ direction) / max(steepness.sum(), 1e-300)), 1, longest)
     order = np.argsort(-steepness)[: np.count_nonzero(steepness)]
-    if len(order) and length == 1:
-        # Near the boundary, the steepest coordinates alone would overshoot it.
-        gains = np.abs(slopes[:, order]).max(0)
-        order = order[gains <= max(np.abs(residual).max(), gains.min())]
-    amounts = np.sign(direction[order]) * np.minimum(room[order], length)
+    amounts = np.sign(direction[order]) * np.minimum(room[order], (distance // gains[order]).clip(1, length))
     left = residual[:, None] + np.cumsum(slopes[:, order] * amounts, axis=1)
     misses = ((whitening @ left) * left).sum(0)
     if not len(order):
         return (order, amounts), False
     taken = int(misses.argmin()) + 1
     return (order[:taken], amounts[:taken]), bool(misses[taken - 1] < 0.25 * residual @ whitening @ residual)
+
+
+def fine_reach(slopes: Point) -> float:
+    """The residual below which a few small moves can cancel it. Among few features, a coarse one is no help."""
+    gains = np.abs(slopes).max(0)
+    return float(gains.max() if np.count_nonzero(gains) >= _FEW else 2 * np.median(gains[gains > 0]))
 
 
 class Pool:

@@ -125,7 +125,7 @@ class Judge:
             if floats.epsilon(dtype) > 2 * max(floats.epsilon(self.reference.working), self.reference.coarsest):
                 coarse = Envelope(self.reference, call, truth, self._seed, floats.epsilon(dtype))
                 fit = coarse.settle(outputs, _RUNS_BEFORE_DOUBTING_ROWS)
-                if fit.ratio <= 1 and fit.overall > 0.2 and outputs[path].numel() >= 4:
+                if fit.ratio <= 1 and 0.1 < fit.overall < 1.5 and outputs[path].numel() >= 4:
                     name, option = floats.dtype_name(dtype), floats.dtype_option(dtype)
                     message = (
                         f"wrong values, of the size that less precision ({name}) gives: {text}. "
