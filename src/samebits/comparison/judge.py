@@ -121,11 +121,14 @@ class Judge:
         if not truth.outputs[path].is_floating_point():
             return Fault(side, "values", f"wrong values: {text}, and no tie explains it", sample, path)
         text += f", {excess.ratio:.3g} times what rounding explains"
-        for dtype in (torch.float16, torch.bfloat16):
+        halves, values = [torch.bfloat16, torch.float16], floats.real(outputs[path])
+        # Values that all fit a half-precision format name it better than the size of their errors does.
+        holding = [dtype for dtype in halves if not floats.distance(values, values.to(dtype)).any()]
+        for dtype in holding[:1] or reversed(halves):
             if floats.epsilon(dtype) > 2 * max(floats.epsilon(self.reference.working), self.reference.coarsest):
                 coarse = Envelope(self.reference, call, truth, self._seed, floats.epsilon(dtype))
                 fit = coarse.settle(outputs, _RUNS_BEFORE_DOUBTING_ROWS)
-                if fit.ratio <= 1 and 0.1 < fit.overall < 1.5 and outputs[path].numel() >= 4:
+                if fit.ratio <= 1 and (holding or 0.1 < fit.overall < 1.5) and outputs[path].numel() >= 4:
                     name, option = floats.dtype_name(dtype), floats.dtype_option(dtype)
                     message = (
                         f"wrong values, of the size that less precision ({name}) gives: {text}. "
