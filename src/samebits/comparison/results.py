@@ -180,7 +180,7 @@ class Comparison:
             return "Find where the model itself makes NaN: the backends only agree on it."
         if self.verdict == "identical" or self.answer not in ("argmax", "tokens"):
             return "Nothing to fix for inputs like these."
-        return "Ordinary inputs are safe. To see whether crafted ones can split the backends, run samebits search."
+        return "No answer changed. To see whether crafted inputs can split the backends, run samebits search."
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.pairs), *self.notes, f"Next: {self.next_step}"])
