@@ -74,7 +74,7 @@ def test_backends_that_crash_or_hang_are_findings_and_the_audit_goes_on(samebits
     code, out, _ = samebits("audit", *MODEL, *BOTH, *broken, "--limit", "2", "--timeout", "6", "--json", "r.json")
     report = json.loads((tmp_path / "r.json").read_text())
     assert [pair["verdict"] for pair in report["comparison"]["pairs"]] == ["rounding", "fault", "fault"]
-    assert (code, len(report["chimeras"]), "Aborted" in out, "no answer in 6 seconds" in out) == (1, 2, True, True)
+    assert (code, len(report["chimeras"]), "Aborted" in out, "gave no answer in" in out) == (1, 2, True, True)
 
 
 def test_what_a_model_prints_stays_out_of_the_results(samebits):

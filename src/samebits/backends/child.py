@@ -98,7 +98,7 @@ class ChildSide:
                     shown.close()
                     if setup := value:
                         shown.enter_context(progress.task(f"{setup} for {self.backend.label}"))
-                ending = f"it gave no answer in {limit:g} seconds (raise --timeout if it is only slow)"
+                ending = f"it gave no answer in {round(limit, 1):g} seconds (raise --timeout if it is only slow)"
             except (EOFError, OSError):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(5)
