@@ -50,7 +50,7 @@ class TextSession(Session):
         seen = self.observe(call, None, samples)
         if not self.samples:
             for witness, again in self.repeat(call, None, seen).items():
-                self._weigh_logits(samples, tokens, {witness: again}, alone=True)
+                self._weigh_logits(samples, tokens, {witness: again}, None)
         logits = {witness: each.outputs[""] for witness, each in seen.items()}
         flipped = torch.zeros(len(samples), dtype=torch.bool)
         for witness, first, second in self._pairs(logits):
@@ -110,10 +110,12 @@ class TextSession(Session):
         samples: Sequence[int],
         tokens: Tensor,
         seen: dict[Witness, Seen],
-        flipped: Tensor | None = None,
-        alone: bool = False,
+        flipped: Tensor | None,
     ) -> None:
-        """Judge, at each step, the best few logits, the one that differs most and a random few."""
+        """Judge, at each step, the best few logits, the one that differs most and a random few.
+
+        `flipped` is None for a repeated run, which is judged but not counted again.
+        """
         logits = [each.outputs[""] for each in seen.values()]
         if not logits:
             return
@@ -130,7 +132,7 @@ class TextSession(Session):
         call = prompt_call(
             Score.of(self._text), [self._encoded[each] for each in samples], tokens=tokens, columns=columns
         )
-        if alone or flipped is None:
+        if flipped is None:
             self.court.rule(call, kept, [0], samples)
         else:
             self.weigh(call, kept, samples, flipped)

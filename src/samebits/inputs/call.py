@@ -11,6 +11,7 @@ from torch import Tensor
 
 from samebits import trees
 from samebits.errors import UsageError
+from samebits.floats import dtype_name
 
 Forward = Callable[["Call"], Any]
 
@@ -72,7 +73,7 @@ class Call:
         return function(*self.args, **self.kwargs)
 
     def describe(self) -> str:
-        shapes = [f"{str(each.dtype).removeprefix('torch.')} {tuple(each.shape)}" for each in self.tensors.values()]
+        shapes = [f"{dtype_name(each.dtype)} {tuple(each.shape)}" for each in self.tensors.values()]
         return ", ".join(shapes) or "no tensors"
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Call":
