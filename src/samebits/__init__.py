@@ -21,10 +21,18 @@ if TYPE_CHECKING:
     from samebits.comparison.comparing import compare as compare
     from samebits.comparison.results import Comparison as Comparison
     from samebits.defences.adversarial import adversarial_training as adversarial_training
+    from samebits.defences.embedding import embedding_noise as embedding_noise
+    from samebits.defences.exactness import exact as exact
+    from samebits.defences.exactness import output_hash as output_hash
+    from samebits.defences.guarding import guard as guard
     from samebits.defences.noise import keyed_noise as keyed_noise
+    from samebits.defences.supervising import supervisor as supervisor
+    from samebits.defences.tuning import fine_tune as fine_tune
     from samebits.errors import CannotRun as CannotRun
     from samebits.errors import Crashed as Crashed
+    from samebits.errors import NotExact as NotExact
     from samebits.errors import SamebitsError as SamebitsError
+    from samebits.errors import TooClose as TooClose
     from samebits.errors import UsageError as UsageError
     from samebits.inputs.call import Call as Call
     from samebits.models.loading import load_model as load_model
@@ -33,6 +41,8 @@ if TYPE_CHECKING:
     from samebits.reports.writing import write_json as write_json
     from samebits.workflows.auditing import Audit as Audit
     from samebits.workflows.auditing import audit as audit
+    from samebits.workflows.hardening.results import Hardening as Hardening
+    from samebits.workflows.hardening.trying import harden as harden
     from samebits.workflows.sweeping import Sweep as Sweep
     from samebits.workflows.sweeping import sweep as sweep
 
@@ -49,12 +59,19 @@ _HOMES = {
     "chimeras.pocket_analysis": ("pockets",),
     "chimeras.tug_of_war": ("TugOfWar",),
     "defences.noise": ("keyed_noise",),
+    "defences.exactness": ("exact", "output_hash"),
+    "defences.guarding": ("guard",),
+    "defences.supervising": ("supervisor",),
+    "defences.embedding": ("embedding_noise",),
+    "defences.tuning": ("fine_tune",),
+    "workflows.hardening.trying": ("harden",),
+    "workflows.hardening.results": ("Hardening",),
     "defences.adversarial": ("adversarial_training",),
     "workflows.auditing": ("Audit", "audit"),
     "chimeras.saving": ("save_chimeras",),
     "reports.writing": ("write_html", "write_json"),
     "workflows.sweeping": ("Sweep", "sweep"),
-    "errors": ("CannotRun", "Crashed", "SamebitsError", "UsageError"),
+    "errors": ("CannotRun", "Crashed", "NotExact", "SamebitsError", "TooClose", "UsageError"),
     "inputs.call": ("Call",),
     "models.loading": ("load_model",),
     "models.model": ("Model",),

@@ -12,6 +12,14 @@ class UsageError(SamebitsError, ValueError):
     """The model, the inputs or a backend was named or shaped wrongly."""
 
 
+class NotExact(UsageError):
+    """The model uses an operator for which the exact arithmetic defines no bits."""
+
+
+class TooClose(SamebitsError):
+    """The guard met a sample on which another backend could give another answer."""
+
+
 class CannotRun(SamebitsError):
     """A backend could not compile or convert the model, or ran something else in its place."""
 

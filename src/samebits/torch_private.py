@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 __all__ = ["OpOverload", "OperatorMode", "tree_flatten", "tree_unflatten"]
@@ -28,6 +28,11 @@ class OperatorMode(TorchDispatchMode):
 
     def dispatch(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+
+def operator_modes() -> list[TorchDispatchMode]:
+    """Whatever watches or replaces this thread's operators, tracers included."""
+    return _get_current_dispatch_mode_stack()
 
 
 def written_arguments(func: OpOverload) -> list[tuple[int, str]]:

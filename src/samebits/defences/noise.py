@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from samebits import floats, trees
 from samebits.errors import UsageError
-from samebits.models.copying import Function
+from samebits.models.copying import Function, Wrapper
 
 KEY_VARIABLE = "SAMEBITS_KEY"
 MAX_ULPS = 2**23
@@ -61,7 +61,7 @@ def _noise(batch: Tensor, handle: int, ulps: int) -> Tensor:
 _noise.register_fake(lambda batch, handle, ulps: batch.new_empty(batch.shape))
 
 
-class KeyedNoise(nn.Module):
+class KeyedNoise(Wrapper):
     def __init__(self, model: nn.Module, secret: bytes, ulps: int) -> None:
         super().__init__()
         self.model, self.ulps, self.training = model, ulps, model.training

@@ -69,21 +69,41 @@ def _rebound(function: Any, twins: dict[str, Any]) -> Callable[..., Any]:
 
 def signature_of(module: nn.Module) -> Callable[..., Any]:
     """The function whose parameters are the model's."""
+    module = unwrapped(module)
     return module.function if isinstance(module, Function) else module.forward
 
 
-def private_copy(module: nn.Module, dtype: torch.dtype | None = None, device: torch.device | None = None) -> nn.Module:
-    """A deep copy, cast as a user would cast it. Attributes that cannot be copied, such as locks, are shared."""
+class Wrapper(nn.Module):
+    """A defence around a model, which takes the same arguments."""
+
+    model: nn.Module
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    return unwrapped(module.model) if isinstance(module, Wrapper) else module
+
+
+def _deep_copy(module: nn.Module, shared: dict[int, Any]) -> nn.Module:
+    """Attributes that cannot be copied, such as locks, are shared."""
     try:
-        twin = copy.deepcopy(module)
+        return copy.deepcopy(module, dict(shared))
     except (TypeError, RuntimeError):
-        shared = {}
         for value in (value for part in module.modules() for key, value in vars(part).items() if key != "_modules"):
             try:
-                copy.deepcopy(value, {id(part): part for part in module.modules()})
+                copy.deepcopy(value, shared | {id(part): part for part in module.modules()})
             except (TypeError, RuntimeError):
                 shared[id(value)] = value
-        twin = copy.deepcopy(module, shared)
+        return copy.deepcopy(module, shared)
+
+
+def inference_view(module: nn.Module) -> nn.Module:
+    """A copy in eval mode whose parameters share the original's memory."""
+    return _deep_copy(module, {id(each): nn.Parameter(each.detach(), False) for each in module.parameters()}).eval()
+
+
+def private_copy(module: nn.Module, dtype: torch.dtype | None = None, device: torch.device | None = None) -> nn.Module:
+    """A deep copy, cast as a user would cast it."""
+    twin = _deep_copy(module, {})
     if dtype is not None or device is not None:
         # `from_pretrained` leaves what it computes itself, such as rotary frequencies, in float32.
         stored = twin.state_dict() if hasattr(twin, "config") else None

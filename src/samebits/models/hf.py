@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.errors import UsageError
+from samebits.models.copying import Wrapper, unwrapped
 from samebits.models.hub import class_names, hub_library, with_image_processor
 from samebits.models.model import Model
 from samebits.models.text import Text
@@ -86,7 +87,7 @@ def _adapted(module: Any, name: str, merge: bool) -> Any:
 
 
 def with_tokenizer(model: Model, tokenizer: Any, pooling: Any = "mean") -> Model:
-    module: Any = model.module
+    module: Any = unwrapped(model.module)
     module = module.get_base_model() if hasattr(module, "get_base_model") else module
     if not hasattr(module, "config"):
         raise UsageError(f"{model.name} is not a Hugging Face model: give it token tensors, without a tokenizer.")
@@ -103,4 +104,5 @@ def with_tokenizer(model: Model, tokenizer: Any, pooling: Any = "mean") -> Model
         tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,),
         pooling,
     )
-    return replace(model, module=module, text=text, classes=class_names(module.config) if classifies else ())
+    served = model.module if isinstance(model.module, Wrapper) else module
+    return replace(model, module=served, text=text, classes=class_names(module.config) if classifies else ())

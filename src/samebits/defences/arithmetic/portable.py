@@ -1,0 +1,56 @@
+"""The `float64` kernel: PyTorch operators alone, so that it runs on any device and BLAS, and exports."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from samebits.defences.arithmetic import DIGIT_BITS, PRODUCT_BITS, PRODUCT_FLOOR, SUM_BITS, SUM_FLOOR, formulas
+from samebits.defences.arithmetic.shapes import Axes
+
+_PIECE = 2**23
+"""Elements that are widened at once."""
+
+
+def apply(formula: formulas.Formula, values: Tensor) -> Tensor:
+    result: Tensor = formula(values.double()).float()
+    return result
+
+
+def _integers(rows: Tensor, bits: int, floor: float) -> tuple[Tensor, Tensor]:
+    """Each row as float64 integers of at most 2^bits, and the value of its unit."""
+    wide = rows.double()
+    unit = formulas.ceiling(wide.abs().amax(-1, keepdim=True).clamp(min=wide.new_tensor(floor))) * 2.0**-bits
+    return (wide / unit).round(), unit
+
+
+def total(rows: Tensor) -> Tensor:
+    integers, unit = _integers(rows, SUM_BITS, SUM_FLOOR)
+    exact = integers.nan_to_num(0).long().sum(-1, keepdim=True).double() * unit
+    extremes = rows.amax(-1, keepdim=True).double() + rows.amin(-1, keepdim=True).double()
+    return torch.where(unit.isnan(), extremes, exact)
+
+
+def _pieces(rows: Tensor, axis: int, size: int) -> list[Tensor]:
+    """`rows` in parts along an axis, given the number of elements that all of it would take."""
+    return [rows] if torch.compiler.is_exporting() else list(rows.chunk(-(-size // _PIECE), axis))
+
+
+def pairwise(left: Tensor, right: Tensor) -> Tensor:
+    parts = _pieces(left, -2, left.numel() * right.shape[-2])
+    return torch.cat([total(part[..., None, :] * right[..., None, :, :])[..., 0] for part in parts], -2).float()
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None, axes: Axes, floor: float) -> Tensor:
+    count, terms = math.prod(left.shape[: axes.shared]), math.prod(left.shape[-axes.summed :])
+    columns, column_units = _integers(right.reshape(count, -1, terms), PRODUCT_BITS, floor)
+    parts = []
+    for part in _pieces(left, axes.shared, left.numel()):
+        rows, row_units = _integers(part.reshape(count, -1, terms), PRODUCT_BITS, PRODUCT_FLOOR)
+        high = (rows * 2.0**-DIGIT_BITS).round() * 2.0**DIGIT_BITS
+        # One product for both digits, or a runtime could fuse the second with the addition and round twice.
+        digits = (torch.cat([high, rows - high], 1) @ columns.mT).unflatten(1, (2, -1))
+        exact = (digits[:, 0] + digits[:, 1]) * (row_units * column_units.mT)
+        parts.append((exact if bias is None else exact + bias.double().reshape(count, 1, -1)).float())
+    result = torch.cat(parts, 1).reshape(axes.result(left.shape, right.shape))
+    return result.permute(axes.order).contiguous() if axes.order else result

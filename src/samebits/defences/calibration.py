@@ -1,0 +1,88 @@
+"""How far the backends' scores lie from a reference, on the user's inputs."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from samebits import floats, progress
+from samebits.backends.side import Side
+from samebits.comparison import answers
+from samebits.defences.examples import Example, plainly, scores_of
+from samebits.defences.serving import require_real
+from samebits.errors import CannotRun, UsageError, brief
+from samebits.files import write_atomically
+from samebits.models.copying import weights_digest
+
+FORMAT_VERSION = 1
+SAFETY = 16
+"""The distance that the guard allows for, as a multiple of the largest one seen."""
+_MOST_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Calibration:
+    distance: float
+    """The largest difference between a backend's score and the reference's."""
+    scale: float
+    """The largest score. Larger scores are allowed a proportionally larger distance."""
+    samples: int
+    backends: tuple[str, ...]
+    answer: str
+    weights: str
+
+    def allowance(self, scores: Tensor) -> Tensor:
+        """For each sample, how far its scores may lie from the reference's."""
+        size = scores.detach().reshape(len(scores), -1).abs().nan_to_num_(0, 0).amax(1).double()
+        return (size / self.scale).clamp_(min=1) * (SAFETY * self.distance)
+
+    def save(self, file: str | os.PathLike[str]) -> None:
+        write_atomically(Path(file), json.dumps({"samebits_guard": FORMAT_VERSION, **asdict(self)}, indent=1).encode())
+
+    @classmethod
+    def load(cls, file: str | os.PathLike[str]) -> "Calibration":
+        try:
+            if Path(file).stat().st_size > _MOST_BYTES:
+                raise ValueError("it is too large")
+            stored = json.loads(Path(file).read_bytes())
+            if (version := stored.pop("samebits_guard")) != FORMAT_VERSION:
+                raise UsageError(f"{file} has format {version!r}, from a newer samebits: upgrade, or calibrate again.")
+            found = cls(**stored | {"backends": tuple(stored["backends"])})
+            if not (0 < found.distance < math.inf and 0 < found.scale < math.inf):
+                raise ValueError("its distance and scale must be positive numbers")
+        except UsageError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise UsageError(f"Cannot read the calibration {file} ({brief(error)}): calibrate again.") from None
+        return found
+
+
+def calibrate(
+    model: nn.Module, reference: nn.Module, sides: Sequence[Side], examples: Iterable[Example], answer: answers.Answer
+) -> Calibration:
+    distance = scale = 0.0
+    samples = 0
+    with progress.task("Calibrating") as advance:
+        for call in (each.call for each in examples):
+            truth = scores_of(plainly(reference, call)).cpu()
+            if not truth.is_floating_point() or truth.shape[:1] != (call.samples,):
+                raise UsageError("The guard needs floating-point scores with samples first: return the logits.")
+            answer.margin({"": truth}, call.samples)
+            for side in sides:
+                found = scores_of(side.run(call))
+                gap = floats.distance(found, truth).max() if found.shape == truth.shape else math.inf
+                if gap == math.inf:
+                    raise CannotRun(f"{side.backend.label} is at fault, which no guard mends: run samebits compare.")
+                distance = max(distance, float(gap))
+            scale = max(scale, float(truth.abs().nan_to_num(0, 0).max()), torch.finfo(torch.float32).tiny)
+            # Backends that agree on these inputs may still round the last bit differently on others.
+            distance, samples = max(distance, scale * floats.epsilon(truth.dtype)), samples + call.samples
+            advance(call.samples)
+    require_real(sides)
+    labels = tuple(side.backend.label for side in sides)
+    return Calibration(distance, scale, samples, labels, answer.name, weights_digest(model))

@@ -1,0 +1,73 @@
+"""Gaussian noise on the input embeddings (section 4.4 of the backdoor paper)."""
+
+import secrets
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samebits import trees
+from samebits.errors import UsageError
+from samebits.models.copying import Wrapper, inference_view
+from samebits.models.loading import ModelLike, load_model
+
+_DRAWS = 4099
+"""Tokens, or elements of a sample, that are this far apart share a draw."""
+
+
+class _NoisyEmbedding(nn.Module):
+    noise: Tensor
+
+    def __init__(self, embedding: nn.Embedding, scale: float, generator: torch.Generator) -> None:
+        super().__init__()
+        weight = embedding.weight
+        self.embedding = embedding
+        draws = torch.randn(min(_DRAWS, len(weight)), weight.shape[1], generator=generator)
+        self.register_buffer("noise", (draws * scale * float(weight.float().std())).to(weight))
+
+    @property
+    def weight(self) -> Tensor:
+        return self.embedding.weight
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.embedding(tokens) + self.noise[tokens % len(self.noise)]  # type: ignore[no-any-return]
+
+
+class _NoisyInputs(Wrapper):
+    noise: Tensor
+
+    def __init__(self, model: nn.Module, scale: float, generator: torch.Generator) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+        self.register_buffer("noise", torch.randn(_DRAWS, generator=generator) * scale)
+
+    def _perturb(self, batch: Tensor) -> Tensor:
+        if not batch.is_floating_point() or not batch.ndim:
+            return batch
+        places = torch.arange(batch[0].numel(), device=self.noise.device) % _DRAWS
+        return batch + self.noise[places].view(batch.shape[1:]).to(batch)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not any(each.is_floating_point() for each in trees.tensors((args, kwargs)).values()):
+            raise UsageError(
+                "Embedding noise needs a token embedding or a floating-point input: this model has neither."
+            )
+        return self.model(*trees.map_tensors(args, self._perturb), **trees.map_tensors(kwargs, self._perturb))
+
+
+def embedding_noise(model: ModelLike, scale: float = 0.01, seed: int | None = None) -> nn.Module:
+    """The model with one secret draw of noise, kept so that it stays repeatable and can be validated.
+
+    Each token's embedding moves by `scale` times the table's deviation. A model without tokens gets noise of
+    deviation `scale` on its floating-point inputs.
+    """
+    if not 0 < scale < torch.inf:
+        raise UsageError(f"A scale of {scale} is out of range: give a number above 0.")
+    module: Any = inference_view(load_model(model).module)
+    generator = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
+    tables = [(name, part) for name, part in module.named_modules() if isinstance(part, nn.Embedding) and name]
+    if not tables or getattr(module, "main_input_name", "input_ids") != "input_ids":
+        return _NoisyInputs(module, scale, generator)
+    name, table = max(tables, key=lambda each: each[1].num_embeddings)
+    module.set_submodule(name, _NoisyEmbedding(table, scale, generator).eval())
+    return module  # type: ignore[no-any-return]

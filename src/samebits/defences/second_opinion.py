@@ -1,0 +1,146 @@
+"""What the guard and the supervisor share: serve a call, and have a reference run some of its samples again."""
+
+import itertools
+import random
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samebits import trees
+from samebits.comparison import answers
+from samebits.defences.arithmetic.sealing import sealed
+from samebits.defences.decoding import Replay, Replays, cache_in, generate_through
+from samebits.defences.exactness import in_reference_run, with_slope
+from samebits.defences.serving import Forward
+from samebits.errors import UsageError
+from samebits.inputs.call import Call
+from samebits.models.copying import Wrapper
+
+Again = Callable[[Tensor], trees.Leaves]
+"""From the indices of samples to the reference's outputs for them."""
+_LIVE: "weakref.WeakValueDictionary[int, SecondOpinion]" = weakref.WeakValueDictionary()
+_SERIAL = itertools.count()
+# Nobody may predict which samples are checked, and the caller's random state stays as it is.
+_CHANCE = random.SystemRandom()
+
+
+class SecondOpinion(Wrapper):
+    def __init__(self, model: nn.Module, reference: Callable[..., Any], serve: Forward | None, share: float) -> None:
+        """Without `serve`, the model runs as part of this module, on whatever backend runs that."""
+        super().__init__()
+        if not 0 <= share <= 1:
+            raise UsageError(f"A share of {share} is out of range: give a number from 0 to 1.")
+        self.model, self.training, self.share = model, False, share
+        # In a tuple it is no submodule, so a backend that casts this module leaves the reference's precision alone.
+        self._reference, self._serve, self._replays = (reference,), serve, Replays()
+        self._enrol()
+
+    def _enrol(self) -> None:
+        self._handle = next(_SERIAL)
+        _LIVE[self._handle] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._enrol()
+
+    def settle(self, served: trees.Leaves, again: Again) -> trees.Leaves:
+        """The outputs to give, by path. Those that are left out stay as served."""
+        raise NotImplementedError
+
+    def chance(self, samples: int) -> Tensor:
+        return torch.tensor([_CHANCE.random() < self.share for _ in range(samples)])
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+            raise UsageError("This defence decides while it runs and cannot be exported: give it serve= instead.")
+        if torch.compiler.is_dynamo_compiling():
+            if self._serve is not None or cache_in(kwargs) or hasattr(self.model, "generation_config"):
+                return self._uncompiled(args, kwargs)
+            kept = [each.clone() if isinstance(each, Tensor) else each for each in args]
+            return _settle_in_graph(self._handle, self.model(*args, **kwargs), kept, kwargs)
+        return self.model(*args, **kwargs) if in_reference_run() else self._checked(args, kwargs)
+
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._settled(*self._served(Call(args, kwargs)))
+
+    _uncompiled = torch.compiler.disable(_checked)
+
+    def _served(self, call: Call) -> tuple[Any, Call, Replay | None]:
+        # A model may change its arguments, and the reference needs them as they were.
+        kept = call if cache_in(call.kwargs) else call.copy()
+        output, replay = self._replays.run(self._serve or (lambda each: each.on(self.model)), call)
+        return output, kept, replay
+
+    def _again(self, served: trees.Leaves, call: Call, replay: Replay | None) -> Again:
+        reference, samples = self._reference[0], len(answers.scores(served))
+
+        @torch.no_grad()
+        def again(rows: Tensor) -> trees.Leaves:
+            if replay is not None:
+                return {"logits": replay.logits(reference, served["logits"].shape[1])[rows]}
+            if call.rows == samples:
+                return trees.leaves(call.take(rows.tolist()).on(reference))
+            return {
+                path: each[rows]
+                for path, each in trees.leaves(call.on(reference)).items()
+                if each.shape[:1] == (samples,)
+            }
+
+        return again
+
+    def _settled(self, output: Any, call: Call, replay: Replay | None) -> Any:
+        served = {"logits": output["logits"]} if replay else trees.leaves(output)
+        changed = self.settle(served, self._again(served, call, replay))
+        changed = {path: with_slope(values, served[path]) for path, values in changed.items()}
+        if replay is None:
+            return trees.rebuild(output, (served | changed).values()) if changed else output
+        output["logits"] = changed.get("logits", output["logits"])
+        return output
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own greedy `generate`, with every step checked."""
+        latest: list[Any] = []
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            latest[:] = self._served(Call(args, kwargs))
+            return latest[0]
+
+        def check(scores: Tensor) -> Tensor:
+            logits, banned = latest[0]["logits"], scores == -torch.inf
+            if not ((scores == logits[:, -1].to(scores)) | banned | scores.isnan()).all():
+                raise UsageError("A penalty or bias moves the scores after the model: switch it off, or use sb.exact.")
+            again = self._again({"logits": logits}, *latest[1:])
+
+            def last_step(rows: Tensor) -> trees.Leaves:
+                return {"logits": again(rows)["logits"][:, -1].to(scores).masked_fill(banned[rows], -torch.inf)}
+
+            settled = self.settle({"logits": scores}, last_step).get("logits", scores)
+            if (settled.isnan() & ~scores.isnan()).any():
+                raise UsageError("A token cannot be abstained from: choose another fallback.")
+            return settled
+
+        keeps_cache = getattr(getattr(getattr(self._serve, "backend", None), "runner", None), "keeps_cache", True)
+        return generate_through(
+            self.model, forward, check, *args, **kwargs | ({} if keeps_cache else {"use_cache": False})
+        )
+
+
+def replaced(served: trees.Leaves, rows: Tensor, others: trees.Leaves) -> trees.Leaves:
+    """The served outputs with some samples' rows from elsewhere, in a type that holds both: a cast could make a tie."""
+    result = {}
+    for path, values in others.items():
+        if path in served and values.ndim and values.shape[1:] == served[path].shape[1:] and len(values) == len(rows):
+            result[path] = served[path].detach().to(torch.promote_types(served[path].dtype, values.dtype), copy=True)
+            result[path][rows] = values.to(result[path])
+    return result
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _settle_in_graph(handle: int, output: Any, args: Any, kwargs: Any) -> Any:
+    def settle(output: Any, args: Any, kwargs: Any) -> Any:
+        return _LIVE[handle]._settled(output, Call(args, kwargs), None)
+
+    return sealed(f"settle {handle}", settle, lambda output, *_: output, (output, args, kwargs), {})

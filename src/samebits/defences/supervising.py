@@ -1,0 +1,67 @@
+"""The supervisor (section 4.4 of the backdoor paper): check served answers against the validated configuration."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from samebits import trees
+from samebits.backends.backend import BackendLike
+from samebits.comparison import answers
+from samebits.comparison.answers import AnswerLike
+from samebits.defences.guarding import margin_answer
+from samebits.defences.second_opinion import Again, SecondOpinion, replaced
+from samebits.defences.serving import Forward, Serving
+from samebits.inputs.call import Call
+from samebits.models.copying import inference_view
+from samebits.models.loading import ModelLike, load_model
+
+
+@dataclass
+class Checks:
+    served: int = 0
+    checked: int = 0
+    corrected: int = 0
+
+
+class _Keywords:
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._forward(Call(args, kwargs))
+
+
+class Supervisor(SecondOpinion):
+    def __init__(
+        self, model: nn.Module, validated: Forward, serve: Forward | None, share: float, answer: AnswerLike
+    ) -> None:
+        super().__init__(inference_view(model), _Keywords(validated), serve, share)
+        self.counts, self._answer = Checks(), margin_answer(answer)
+
+    def settle(self, served: trees.Leaves, again: Again) -> trees.Leaves:
+        samples = len(answers.scores(served))
+        rows = self.chance(samples).nonzero()[:, 0]
+        self.counts.served += samples
+        if not len(rows):
+            return {}
+        truth = again(rows)
+        given, right = self._answer.of(served, dict, samples)[rows].cpu(), self._answer.of(truth, dict, len(rows)).cpu()
+        self.counts.checked += len(rows)
+        self.counts.corrected += int((given != right).any(1).sum())
+        return replaced(served, rows, truth)
+
+
+def supervisor(
+    model: ModelLike,
+    validated: BackendLike = "eager",
+    *,
+    serve: BackendLike | None = None,
+    share: float = 1.0,
+    answer: AnswerLike = "auto",
+) -> Supervisor:
+    """A module that also runs a random `share` of its samples on the validated backend, and gives that one's outputs."""
+    module = inference_view(load_model(model).module)
+    return Supervisor(
+        module, Serving(module, validated), None if serve is None else Serving(module, serve), share, answer
+    )

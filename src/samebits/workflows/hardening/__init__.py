@@ -1,0 +1,1 @@
+"""`harden`: try each defence, attack it, and recommend one."""

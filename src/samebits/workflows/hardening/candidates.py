@@ -1,0 +1,100 @@
+"""The defences that `harden` tries. A new one is a function and a line in the table."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from samebits import floats
+from samebits.defences.calibration import calibrate
+from samebits.defences.embedding import embedding_noise
+from samebits.defences.exactness import exact
+from samebits.defences.guarding import Guard, margin_answer
+from samebits.defences.noise import keyed_noise
+from samebits.defences.serving import Forward
+from samebits.defences.supervising import Supervisor
+from samebits.defences.tuning import tuned
+from samebits.errors import UsageError
+from samebits.workflows.hardening.subject import Deployment, Subject
+
+Defended = tuple[Deployment, str]
+"""With the lines to paste."""
+
+
+def _answer(subject: Subject) -> tuple[str, str]:
+    name = margin_answer(subject.answer and subject.answer.name).name
+    return name, "" if name == "argmax" else f", answer={name!r}"
+
+
+def _as_forward(module: torch.nn.Module) -> Forward:
+    return lambda call: call.on(module)
+
+
+def _guard(subject: Subject) -> Defended:
+    module, (answer, option) = subject.model.module, _answer(subject)
+    calibration = calibrate(module, exact(module), subject.plain.sides, subject.examples, margin_answer(answer))
+    labels = [each.label for each in subject.backends]
+    lines = f"served = sb.guard(model, inputs, on={labels!r}, serve={labels[1]!r}{option})"
+    return subject.plain.behind(lambda forward: _as_forward(Guard(module, calibration, forward))), lines
+
+
+def _exact(subject: Subject) -> Defended:
+    return replace(subject.deploy(exact(subject.model)), model=subject.model), "served = sb.exact(model)"
+
+
+def _supervisor(subject: Subject) -> Defended:
+    (answer, option), (validated, *served) = _answer(subject), subject.plain.forwards
+    checked = [_as_forward(Supervisor(subject.model.module, validated, each, 1.0, answer)) for each in served]
+    lines = f"served = sb.supervisor(model, {subject.backends[0].label!r}, serve={subject.backends[1].label!r}{option})"
+    return replace(subject.plain, forwards=[validated, *checked]), lines
+
+
+def _keyed_noise(subject: Subject) -> Defended:
+    if not any(each.is_floating_point() for each in subject.examples[0].call.tensors.values()):
+        raise UsageError("It needs floating-point inputs.")
+    perturb = keyed_noise(subject.model.module, secrets.token_bytes(32)).perturb
+    lines = "served = sb.keyed_noise(model, key=secret)"
+    return subject.plain.behind(lambda forward: lambda call: forward(call.map(perturb))), lines
+
+
+def _embedding_noise(subject: Subject) -> Defended:
+    return subject.deploy(embedding_noise(subject.model, seed=subject.seed)), "served = sb.embedding_noise(model)"
+
+
+def _batch_size(subject: Subject) -> Defended:
+    size = 2 + any(each.options.get("batch") == 2 for each in subject.backends)
+    backends = [replace(each, options={**each.options, "batch": size}) for each in subject.backends]
+    return subject.deploy(backends=backends), f"# Validate and serve in batches of {size}, filled up with copies."
+
+
+def _precision(subject: Subject) -> Defended:
+    if any("dtype" in each.options or each.runner.is_foreign(each.options) for each in subject.backends):
+        raise UsageError("A backend fixes its own precision.")
+    dtype = torch.float32 if subject.model.dtype in (torch.bfloat16, torch.float16) else torch.float64
+    backends = [replace(each, options={**each.options, "dtype": dtype}) for each in subject.backends]
+    return subject.deploy(backends=backends), f"served = model.to(torch.{floats.dtype_name(dtype)})"
+
+
+def _fine_tuning(subject: Subject) -> Defended:
+    _answer(subject)
+    return subject.deploy(tuned(subject.model.module, subject.examples)), "served = sb.fine_tune(model, inputs)"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    apply: Callable[[Subject], Defended]
+    proof: bool = False
+    changes_model: bool = False
+
+
+CANDIDATES = {
+    "guard": Candidate(_guard, proof=True),
+    "exact": Candidate(_exact, proof=True, changes_model=True),
+    "supervisor": Candidate(_supervisor, proof=True),
+    "keyed-noise": Candidate(_keyed_noise),
+    "embedding-noise": Candidate(_embedding_noise, changes_model=True),
+    "batch-size": Candidate(_batch_size),
+    "precision": Candidate(_precision, changes_model=True),
+    "fine-tuning": Candidate(_fine_tuning, changes_model=True),
+}

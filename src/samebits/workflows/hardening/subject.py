@@ -1,0 +1,68 @@
+"""The model under test, and a form of it deployed on each backend."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from samebits.backends.backend import Backend
+from samebits.backends.lineup import line_up
+from samebits.backends.options import FOR_PROMPTS
+from samebits.backends.served import Served
+from samebits.backends.side import Side
+from samebits.comparison.answers import Answer
+from samebits.defences.examples import Example
+from samebits.defences.serving import Forward
+from samebits.inputs.call import Call
+from samebits.models.model import Model
+
+
+@dataclass(frozen=True)
+class Deployment:
+    model: Model
+    """Gives an attacker its gradients."""
+    sides: Sequence[Side]
+    forwards: Sequence[Forward]
+    """For each side, the defended model's forward pass."""
+
+    def behind(self, defend: Callable[[Forward], Forward]) -> "Deployment":
+        return replace(self, forwards=[defend(each) for each in self.forwards])
+
+    @cached_property
+    def backends(self) -> list[Backend]:
+        """Backends that use the sides as they are, so that nothing compiles again."""
+        return [_backend(side.backend, forward) for side, forward in zip(self.sides, self.forwards, strict=True)]
+
+
+def _backend(inner: Backend, forward: Forward) -> Backend:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return forward(Call(args, kwargs))
+
+    options = {key: value for key, value in inner.options.items() if key == "batch" or key in FOR_PROMPTS}
+    return Backend(
+        inner.label, Served, options | {"call": call} | ({} if inner.runner.keeps_cache else {"cache": None})
+    )
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: Model
+    backends: Sequence[Backend]
+    examples: Sequence[Example]
+    answer: Answer | None
+    seed: int
+    children: ExitStack
+    """Closes the child processes of the deployments."""
+
+    @cached_property
+    def plain(self) -> Deployment:
+        return self.deploy()
+
+    def deploy(self, module: nn.Module | None = None, backends: Sequence[Backend] | None = None) -> Deployment:
+        model = self.model if module is None else replace(self.model, module=module, source=None)
+        lineup = self.children.enter_context(line_up(model, backends or self.backends, seed=self.seed))
+        sides = [lineup.open(backend, self.examples[0].call) for backend in lineup.backends]
+        return Deployment(model, sides, [side.run for side in sides])
