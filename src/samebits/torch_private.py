@@ -46,6 +46,22 @@ def set_buffer(module: torch.nn.Module, name: str, value: torch.Tensor) -> None:
     module.get_submodule(owner)._buffers[attribute] = value
 
 
+def show_all_operators_to_modes() -> None:
+    """Dynamo lets some functions, such as hardswish, past a `TorchFunctionMode` that sees them in eager."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    for space in (torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft):  # type: ignore[attr-defined]
+        get_overridable_functions().update(
+            getattr(space, name) for name in dir(space) if "__" not in name and hasattr(torch.ops.aten, name)
+        )
+    functional = torch.nn.functional
+    get_overridable_functions().update(
+        each
+        for name, each in vars(functional).items()
+        if name[0] != "_" and getattr(each, "__module__", None) == functional.__name__ and not isinstance(each, type)
+    )
+
+
 def dynamo_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 

@@ -25,7 +25,7 @@ class Answer:
 
     @property
     def name(self) -> str:
-        return f"{self.kind}:{self.value:g}" if self.kind in ("topk", "threshold") else self.kind
+        return f"{self.kind}:{self.value}" if self.kind in ("topk", "threshold") else self.kind
 
     def of(self, outputs: trees.Leaves, structure: Callable[[], Any], samples: int) -> Tensor:
         """One row per sample. Two backends agree on a sample where its rows are equal."""

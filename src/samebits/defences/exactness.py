@@ -1,5 +1,6 @@
 """`exact`: a model whose output bits are the same everywhere."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from samebits import floats, torch_private, trees
 from samebits.comparison.widening import Widening
 from samebits.defences.arithmetic import VERSION, formulas, kernels
-from samebits.defences.arithmetic.mode import ExactMode, Watch
+from samebits.defences.arithmetic.mode import ExactMode, Watch, prepare_tracing
 from samebits.errors import NotExact, UsageError
 from samebits.models.copying import Wrapper, inference_view
 from samebits.models.loading import ModelLike, load_model
@@ -31,6 +32,7 @@ class Exact(Wrapper):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
+            prepare_tracing()
             with torch.no_grad(), ExactMode(self.kernel):
                 output = self.model(*args, **kwargs)
             return _canonical(output)
@@ -123,7 +125,24 @@ def exact(model: ModelLike, kernel: str = "int16") -> Exact:
     module = module.model if isinstance(module, Exact) else module
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise NotExact("sb.exact cannot reach inside TorchScript: give the model's plain Python form.")
-    return Exact(inference_view(module), kernel)
+    view = inference_view(module)
+    _recompute_buffers(view)
+    return Exact(view, kernel)
+
+
+def _recompute_buffers(model: nn.Module) -> None:
+    """A Hugging Face model computes its rotary frequencies as it loads, with that processor's `pow`."""
+    for owner in (each for each in model.modules() if hasattr(each, "_init_weights") and hasattr(each, "config")):
+        for part in (each for each in owner.children() if not list(each.parameters()) and not each.state_dict()):
+            before = {name: each for name, each in part.named_buffers() if each.is_floating_point()}
+            for name, buffer in before.items():
+                torch_private.set_buffer(part, name, buffer.clone())
+            with contextlib.suppress(NotExact), torch.no_grad(), ExactMode("float64"):
+                owner._init_weights(part)  # type: ignore[operator]
+            for name, buffer in before.items():
+                # Anything more than rounding is the user's own change, and stays.
+                if not torch.allclose(part.get_buffer(name), buffer, rtol=4 * floats.epsilon(buffer.dtype), atol=0):
+                    torch_private.set_buffer(part, name, buffer)
 
 
 def output_hash(output: Any) -> str:

@@ -13,7 +13,7 @@ from samebits.defences.arithmetic import kernels, names
 from samebits.defences.arithmetic.operators import RULES, ordering
 from samebits.defences.arithmetic.sealing import sealed
 from samebits.errors import NotExact
-from samebits.torch_private import OperatorMode, OpOverload, tree_flatten
+from samebits.torch_private import OperatorMode, OpOverload, show_all_operators_to_modes, tree_flatten
 
 Function = Callable[..., Any]
 _name = functools.cache(names.operator_name)
@@ -58,7 +58,7 @@ class ExactMode(TorchFunctionMode):
         outer = kernels.chosen.set(self.kernel)
         try:
             return self._operate(func, name, in_place, args, kwargs)
-        except NotExact as reason:
+        except (NotExact, TypeError) as reason:
             raise NotExact(
                 f"sb.exact does not cover the operator {name}: {reason}. "
                 "Rewrite that part of the model with the operators in docs/exact.md."
@@ -104,6 +104,14 @@ class ExactMode(TorchFunctionMode):
 
 def _unchanged(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return target
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def prepare_tracing() -> bool:
+    """Runs while Dynamo traces its caller, and leaves nothing in the graph."""
+    if not _TRACED:
+        show_all_operators_to_modes()
+    return True
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -27,26 +27,28 @@ _POOL = threading.Lock()
 def _launcher(loop: loops.Loop) -> Callable[[int, Any], None]:
     register_jitable(error_model="numpy")(loop)
 
-    def serial(job: Any) -> None:
-        loop(0, 1, job)
-
-    def parallel(parts: int, job: Any) -> None:
+    def entry(parts: int, job: Any) -> None:
+        if parts < 2:
+            loop(0, 1, job)
+            return
+        # A parallel loop cannot capture nested tuples, except inside a list.
+        jobs = [job]
         for part in numba.prange(parts):
-            loop(np.int64(part), parts, job)  # type: ignore[arg-type]
+            loop(np.int64(part), parts, jobs[0])  # type: ignore[arg-type]
 
-    for entry in (serial, parallel):
-        # Numba files its cache under this name, and does not see changes to the functions that an entry calls.
-        entry.__qualname__ = f"{entry.__name__}_{loop.__qualname__}_{_SOURCE[:12]}"
-    alone, together = numba.njit(serial, cache=True, nogil=True), numba.njit(parallel, cache=True, parallel=True)
+    # Numba files its cache under this name, and does not see changes to the functions that an entry calls.
+    entry.__qualname__ = f"{loop.__qualname__}_{_SOURCE[:12]}"
+    compiled = numba.njit(entry, cache=True, nogil=True, parallel=True)
 
     def launch(work: int, job: Any) -> None:
         parts = min(torch.get_num_threads(), work // _THREAD_WORK)
         if parts < 2:
-            alone(job)
+            compiled(1, job)
             return
         with _POOL:
-            numba.set_num_threads(min(parts, numba.config.NUMBA_NUM_THREADS))
-            together(parts, job)
+            if numba.get_num_threads() != (threads := min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)):
+                numba.set_num_threads(threads)
+            compiled(parts, job)
 
     return launch
 
