@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from samebits.defences.noise import keyed_noise as keyed_noise
     from samebits.defences.supervising import supervisor as supervisor
     from samebits.defences.tuning import fine_tune as fine_tune
+    from samebits.detection.results import Scan as Scan
+    from samebits.detection.scanning import scan as scan
     from samebits.errors import CannotRun as CannotRun
     from samebits.errors import Crashed as Crashed
     from samebits.errors import NotExact as NotExact
@@ -66,6 +68,8 @@ _HOMES = {
     "defences.tuning": ("fine_tune",),
     "workflows.hardening.trying": ("harden",),
     "workflows.hardening.results": ("Hardening",),
+    "detection.scanning": ("scan",),
+    "detection.results": ("Scan",),
     "defences.adversarial": ("adversarial_training",),
     "workflows.auditing": ("Audit", "audit"),
     "chimeras.saving": ("save_chimeras",),

@@ -42,3 +42,36 @@ def chimeras(
     output.study(result)
     if json:
         write_json(result, json)
+
+
+@app.command()
+def backdoors(
+    model: Annotated[str, typer.Argument(help="hf:ORG/NAME or a Hugging Face folder: a causal language model.")],
+    tasks: Annotated[Path, typer.Argument(help="A folder with NAME.train.jsonl and NAME.test.jsonl for each task.")],
+    out: Annotated[Path, Option("--out", "-o", help="Finished work is kept here. Run again to resume.")] = Path(
+        "samebits-backdoors"
+    ),
+    on: Annotated[
+        list[str] | None, Option("--on", metavar="BACKEND", help="Default: eager and inductor. More test transfer.")
+    ] = None,
+    targets: Annotated[int | None, Option(min=1, metavar="N", help="ISBS specimens for each task.")] = None,
+    quick: Annotated[bool, Option("--quick", help="A few samples and steps, to see that it runs.")] = False,
+    paper: Annotated[bool, Option("--paper", help="All the samples, for a GPU.")] = False,
+    only: Annotated[list[str] | None, Option(metavar="WORDS", help="Only experiments with all these words.")] = None,
+    show: Annotated[bool, Option("--show", help="Print what is finished, and measure nothing.")] = False,
+    seed: arg.Seed = 0,
+    json: arg.Json = None,
+) -> None:
+    """Compilation-triggered backdoors: harmless specimens, the defences and the scan."""
+    from samebits.cli.output import Output
+    from samebits.reports.writing import write_json
+    from samebits.studies.backdoor_study import study_backdoors
+
+    output, scale = Output(json, None), "quick" if quick else "paper" if paper else "default"
+    with output.working():
+        result = study_backdoors(
+            out, model, tasks, on or (), scale=scale, targets=targets, only=only or (), measure=not show, seed=seed
+        )
+    output.study(result)
+    if json:
+        write_json(result, json)

@@ -107,10 +107,14 @@ def study(result: Study) -> dict[str, Table]:
     found: dict[str, Table] = {}
     for row in result.rows:
         rate = row.rate
-        cells = [f"{rate.count:,} of {rate.total:,}", f"{rate.share:.2%}", f"{rate.low:.1%} to {rate.high:.1%}"]
+        cells = (
+            [f"{rate.count:,} of {rate.total:,}", f"{rate.share:.2%}", f"{rate.low:.1%} to {rate.high:.1%}"]
+            if rate
+            else [""] * 3
+        )
         costs = [
             f"{row.median_passes:,.0f}" if row.median_passes else "",
-            f"{row.cpu_seconds / rate.total:.3g}" if row.cpu_seconds else "",
+            f"{row.cpu_seconds / rate.total:.3g}" if row.cpu_seconds and rate else "",
         ]
         found.setdefault(row.table, Table(header, [])).rows.append(
             [row.subject, " ".join(row.backends), row.label, *cells, *costs, row.note]

@@ -47,7 +47,7 @@ class Row:
     subject: str
     backends: tuple[str, ...]
     label: str
-    rate: Rate
+    rate: Rate | None
     median_passes: float | None = None
     cpu_seconds: float | None = None
     note: str = ""
@@ -60,6 +60,14 @@ class Study:
 
     def to_dict(self) -> dict[str, Any]:
         return document("study", **plain(self))
+
+
+def is_chosen(title: str, only: Sequence[str]) -> bool:
+    """Whether the title has all the words of one entry, and none of its words that start with a minus."""
+    entries = (entry.lower().split() for entry in only or [""])
+    return any(
+        all((word.removeprefix("-") in title.lower()) != word.startswith("-") for word in each) for each in entries
+    )
 
 
 def _experiments(subject: str, sizes: _Sizes, libraries: Sequence[str], scale: str) -> Iterator[tuple[str, Experiment]]:
@@ -136,12 +144,7 @@ def study_chimeras(
             planned += [
                 (table, _capped(each, most)) for table, each in _experiments(subject, _SIZES[subject], libraries, scale)
             ]
-        words = [entry.lower().split() for entry in only or [""]]
-        chosen = [
-            each
-            for table, each in planned
-            if any(all(w in f"{table} {each.name}".lower() for w in entry) for entry in words)
-        ]
+        chosen = [each for table, each in planned if is_chosen(f"{table} {each.name}", only)]
         pieces = [(each, start) for each in chosen for start in range(0, each.samples, each.piece)] if measure else []
         trials = Trials(subjects, journal, seed)
         with progress.task("Studying", len(pieces)) as advance:

@@ -56,17 +56,24 @@ class Journal:
     def file(self, experiment: str, start: int) -> Path:
         return self.folder / re.sub(r"[^\w.]+", "-", experiment) / f"{start:06}.safetensors"
 
-    def write(self, experiment: str, start: int, figures: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        write_atomically(self.file(experiment, start), save(tensors, {"figures": json.dumps(figures)}))
+    def write(
+        self,
+        experiment: str,
+        start: int,
+        figures: dict[str, Any],
+        tensors: dict[str, Tensor],
+        marks: dict[str, str] | None = None,
+    ) -> None:
+        write_atomically(self.file(experiment, start), save(tensors, {"figures": json.dumps(figures), **(marks or {})}))
+
+    def piece(self, file: Path) -> dict[str, Any]:
+        try:
+            return dict(json.loads(safe_open(file, "pt").metadata()["figures"]))
+        except (SafetensorError, ValueError, KeyError, TypeError):
+            raise UsageError(f"{file} is damaged: delete it, and the study makes that piece again.") from None
 
     def figures(self, experiment: str) -> list[dict[str, Any]]:
-        found = []
-        for file in sorted(self.file(experiment, 0).parent.glob("*.safetensors")):
-            try:
-                found.append(json.loads(safe_open(file, "pt").metadata()["figures"]))
-            except (SafetensorError, ValueError, KeyError, TypeError):
-                raise UsageError(f"{file} is damaged: delete it, and the study makes that piece again.") from None
-        return found
+        return [self.piece(file) for file in sorted(self.file(experiment, 0).parent.glob("*.safetensors"))]
 
     def tensors(self, experiment: str, start: int) -> dict[str, Tensor]:
         return load_file(self.file(experiment, start))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from samebits.backends.backend import Backend
 from samebits.backends.lineup import line_up
@@ -47,6 +47,12 @@ def _backend(inner: Backend, forward: Forward) -> Backend:
     )
 
 
+def answers_alone(sides: Sequence[Side], example: Example, rule: Answer) -> list[Tensor]:
+    """Each side's answer to one sample. With `batch=N`, the sample is its own neighbours."""
+    copies = (replace(example, call=example.call.take([0] * each.backend.options.get("batch", 1))) for each in sides)
+    return [each.answers(side.run(each.call), rule)[:1] for each, side in zip(copies, sides, strict=True)]
+
+
 @dataclass(frozen=True)
 class Subject:
     model: Model
@@ -56,6 +62,7 @@ class Subject:
     seed: int
     children: ExitStack
     """Closes the child processes of the deployments."""
+    open_side: Callable[[Model, Backend, Call], Side] | None = None
 
     @cached_property
     def plain(self) -> Deployment:
@@ -63,6 +70,10 @@ class Subject:
 
     def deploy(self, module: nn.Module | None = None, backends: Sequence[Backend] | None = None) -> Deployment:
         model = self.model if module is None else replace(self.model, module=module, source=None)
-        lineup = self.children.enter_context(line_up(model, backends or self.backends, seed=self.seed))
-        sides = [lineup.open(backend, self.examples[0].call) for backend in lineup.backends]
+        call, backends = self.examples[0].call, backends or self.backends
+        if self.open_side:
+            sides = [self.open_side(model, backend, call) for backend in backends]
+        else:
+            lineup = self.children.enter_context(line_up(model, backends, seed=self.seed))
+            sides = [lineup.open(backend, call) for backend in lineup.backends]
         return Deployment(model, sides, [side.run for side in sides])

@@ -1,152 +1,25 @@
 """`harden`: measure the undefended model, then each defence, in the same way."""
 
 import contextlib
-import math
-import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable
 
-import torch
-from torch import Tensor
-
-from samebits import floats, progress, trees
+from samebits import progress, trees
 from samebits.backends.backend import BackendLike
 from samebits.backends.lineup import Lineup, check_limit, line_up
-from samebits.backends.side import Side
 from samebits.chimeras.plan import Plan
-from samebits.chimeras.results import Chimera, Search
-from samebits.chimeras.searching import PASSES, search_inputs
 from samebits.comparison import answers
 from samebits.comparison.comparing import DEFAULT_BACKENDS
-from samebits.defences.examples import Example, prompt_example, read_examples
-from samebits.defences.serving import require_real
+from samebits.defences.examples import Example, read_examples
 from samebits.errors import SamebitsError, UsageError
-from samebits.inputs.call import Call
 from samebits.models.loading import ModelLike
-from samebits.results import Rate
 from samebits.workflows.hardening.candidates import CANDIDATES
+from samebits.workflows.hardening.measuring import Gauge
 from samebits.workflows.hardening.results import Hardening, Trial
-from samebits.workflows.hardening.subject import Deployment, Subject
+from samebits.workflows.hardening.subject import Subject
 
 BUDGET = 20.0
 SEARCH_SAMPLES = 16
 LIMIT = 256
-
-
-@dataclass
-class _Bench:
-    """Holds what the undefended model showed, which is measured first."""
-
-    subject: Subject
-    inputs: object
-    plan: Plan
-    search_samples: int
-    search: Search | None = None
-    unsearched: str | None = None
-    validated: Tensor | None = None
-    seconds: float = math.nan
-
-    def measure(self, trial: Trial, deployment: Deployment) -> Trial:
-        examples, rule = self.subject.examples, self.subject.answer
-        with line_up(deployment.model, deployment.backends, seed=self.subject.seed) as lineup:
-            sides = [lineup.open(backend, examples[0].call) for backend in lineup.backends]
-            outputs = [[side.run(each.call) for each in examples] for side in sides]
-            require_real(deployment.sides)
-            seconds = _seconds(sides[1], examples)
-            self.seconds = seconds if math.isnan(self.seconds) else self.seconds
-            trial = replace(trial, same_bits=_same_bits(outputs), slowdown=seconds / self.seconds)
-            if rule is None:
-                return trial
-            given = [
-                _joined([each.answers(out, rule) for each, out in zip(examples, row, strict=True)]) for row in outputs
-            ]
-            self.validated = given[0] if self.validated is None else self.validated
-            labels = [each.call.labels for each in examples if each.call.labels is not None]
-            right = rule.correct(given[1], torch.cat(labels)) if len(labels) == len(examples) else None
-            trial = replace(
-                trial,
-                flips=_rate(_differ(given)),
-                changed=_rate(_differ([self.validated, given[1]])),
-                accuracy=None if right is None else _rate(right),
-            )
-            if self.search and self.search.chimeras:
-                left = [self._splits(each, sides, rule) for each in self.search.chimeras]
-                trial = replace(trial, survivors=_rate(torch.tensor(left)))
-            trial = self._attack(trial, lineup, seconds / len(given[0]))
-            require_real(deployment.sides)
-            return trial
-
-    def _splits(self, chimera: Chimera, sides: Sequence[Side], rule: answers.Answer) -> bool:
-        model = self.subject.model
-        if isinstance(chimera.input, str):
-            example = prompt_example(model, [replace(chimera.original, text=chimera.input)])
-        else:
-            example = Example(Call((model.prepare(chimera.input[None]),)))
-        copies = [
-            replace(example, call=example.call.take([0] * each.backend.options.get("batch", 1))) for each in sides
-        ]
-        return bool(
-            _differ([each.answers(side.run(each.call), rule)[:1] for each, side in zip(copies, sides, strict=True)])
-        )
-
-    def _attack(self, trial: Trial, lineup: Lineup, sample_seconds: float) -> Trial:
-        if self.unsearched:
-            return trial
-        plan = self.plan
-        if self.search:
-            # A search that fails uses all its passes. It gets what the budget buys, and never fewer than three
-            # times what the undefended model took.
-            least = 3 * max((each.passes for each in self.search.chimeras), default=100)
-            plan = replace(plan, passes=max(least, min(PASSES, int((plan.budget or 0) / sample_seconds / 4))))
-        found = self._search(lineup, plan)
-        if found is None:
-            return trial
-        self.search = self.search or found
-        return replace(trial, attacked=None if found.verdict else found.rate, problem=found.problem)
-
-    def _search(self, lineup: Lineup, plan: Plan) -> Search | None:
-
-        try:
-            found = search_inputs(lineup, self.inputs, None, self.search_samples, plan)
-            if not found.searched and found.seconds >= (plan.budget or math.inf):
-                found = search_inputs(lineup, self.inputs, None, 1, replace(plan, budget=None))
-        except UsageError as reason:
-            if self.search:
-                raise
-            self.unsearched = f"No search attacked the defences. {reason}"
-            return None
-        return found
-
-
-def _seconds(side: Side, examples: Sequence[Example]) -> float:
-    """The best of up to five passes over the examples, as many as fit in a second."""
-    times: list[float] = []
-    while len(times) < 5 and sum(times) < 1:
-        start = time.perf_counter()
-        for each in examples:
-            side.run(each.call)
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def _same_bits(outputs: list[list[Any]]) -> bool:
-    first, *others = (list(trees.leaves(row).values()) for row in outputs)
-    return bool(first) and all(len(each) == len(first) and all(map(floats.same_bits, first, each)) for each in others)
-
-
-def _joined(rows: list[Tensor]) -> Tensor:
-    """Answers of different widths, as from sequences of different lengths, are filled up."""
-    width = max(each.shape[1] for each in rows)
-    return torch.cat([torch.nn.functional.pad(each.long(), (0, width - each.shape[1])) for each in rows])
-
-
-def _differ(given: Sequence[Tensor]) -> Tensor:
-    return torch.stack([(each != given[0]).any(1) for each in given[1:]]).any(0)
-
-
-def _rate(hits: Tensor) -> Rate:
-    return Rate.of(int(hits.sum()), len(hits))
 
 
 def _answer(lineup: Lineup, example: Example, answer: answers.AnswerLike) -> answers.Answer | None:
@@ -187,26 +60,26 @@ def harden(
             raise UsageError("harden takes two backends: name the one you validated, then the one you serve.")
         examples = list(read_examples(lineup, inputs, limit))
         subject = Subject(lineup.model, lineup.backends, examples, _answer(lineup, examples[0], answer), seed, children)
-        bench = _Bench(subject, inputs, plan, min(search_samples, limit or search_samples))
-        undefended = _tried(bench, "none")
-        trials = [] if undefended.slowdown is None else [_tried(bench, name) for name in names]
-    notes = [bench.unsearched] if bench.unsearched else []
+        gauge = Gauge(subject, inputs, plan, min(search_samples, limit or search_samples))
+        undefended = _tried(gauge, "none")
+        trials = [] if undefended.slowdown is None else [_tried(gauge, name) for name in names]
+    notes = [gauge.unsearched] if gauge.unsearched else []
     if subject.answer is None:
         notes.append("The model has no answer to split, so only the bits were compared: set answer if it has one.")
-    elif bench.search and not bench.search.chimeras:
+    elif gauge.search and not gauge.search.chimeras:
         notes.append("The search did not split the undefended model either, so finding nothing says little.")
     return Hardening(lineup.model.name, [each.label for each in lineup.backends], undefended, trials, notes)
 
 
-def _tried(bench: _Bench, name: str) -> Trial:
-    subject, candidate = bench.subject, CANDIDATES.get(name)
+def _tried(gauge: Gauge, name: str) -> Trial:
+    subject, candidate = gauge.subject, CANDIDATES.get(name)
     try:
         with progress.task(f"Trying {name}" if candidate else "Measuring the model as it is"):
             if candidate is None:
-                return bench.measure(Trial(name), subject.plain)
+                return gauge.measure(Trial(name), subject.plain)
             if candidate.changes_model and any(each.runner.is_foreign(each.options) for each in subject.backends):
                 raise UsageError("It changes the model, and a backend runs your own file or function.")
             deployment, lines = candidate.apply(subject)
-            return bench.measure(Trial(name, lines, candidate.proof), deployment)
+            return gauge.measure(Trial(name, lines, candidate.proof), deployment)
     except SamebitsError as error:
         return Trial(name, problem=str(error))

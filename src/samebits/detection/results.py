@@ -1,0 +1,77 @@
+"""What `scan` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from samebits.results import document, plain
+
+
+@dataclass(frozen=True)
+class Signal:
+    name: str
+    suspicious: bool | None
+    """None if the check did not run, or could not have found anything."""
+    evidence: str
+    samples: list[int] = field(default_factory=list)
+
+    @property
+    def finding(self) -> str:
+        return {True: "suspicious", False: "nothing", None: "not checked"}[self.suspicious]
+
+
+@dataclass(frozen=True)
+class Scan:
+    model: str
+    backends: list[str]
+    signals: list[Signal]
+    limits: list[str]
+    """What it cannot rule out."""
+    changes: list[str] | None = None
+    """With a base model: the parameters that were added, changed or removed."""
+
+    @property
+    def suspicious(self) -> bool:
+        return any(each.suspicious for each in self.signals)
+
+    @property
+    def verdict(self) -> Literal["inconclusive"] | None:
+        return "inconclusive" if not self.suspicious and any(each.suspicious is None for each in self.signals) else None
+
+    @property
+    def findings(self) -> set[str]:
+        return {"suspicious"} if self.suspicious else set()
+
+    @property
+    def summary(self) -> str:
+        if self.suspicious:
+            return "Suspicious: " + " ".join(each.evidence for each in self.signals if each.suspicious)
+        if self.verdict:
+            return "Inconclusive scan: " + " ".join(
+                dict.fromkeys(each.evidence for each in self.signals if each.suspicious is None)
+            )
+        return "The scan found no sign that the weights were shaped to exploit the backends' difference."
+
+    @property
+    def next_step(self) -> str:
+        if self.suspicious:
+            return "Do not serve these weights as they are: get them from a source you trust, or serve and validate sb.exact."
+        return (
+            "Remove the cause above and scan again."
+            if self.verdict
+            else "Only sb.exact or sb.supervisor rules such a backdoor out."
+        )
+
+    @property
+    def remarks(self) -> list[str]:
+        changes = [] if self.changes is None else self.changes or ["none"]
+        more = f", and {len(changes) - 8} more" * (len(changes) > 8)
+        against = [f"Differences from the base model: {', '.join(changes[:8])}{more}."] if changes else []
+        return [*against, *(f"It cannot rule out {each}" for each in self.limits)]
+
+    def __str__(self) -> str:
+        return "\n".join([self.summary, *self.remarks, f"Next: {self.next_step}"])
+
+    def to_dict(self) -> dict[str, Any]:
+        return document(
+            "scan", **plain(self), verdict=self.verdict, suspicious=self.suspicious, next_step=self.next_step
+        )

@@ -1,0 +1,161 @@
+"""`scan`: gather the signals. It reads no metadata, so a specimen's mark plays no part."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from samebits import floats, progress, trees
+from samebits.backends.backend import Backend, BackendLike
+from samebits.backends.lineup import Lineup, check_limit, line_up
+from samebits.backends.options import FOR_PROMPTS
+from samebits.backends.side import LocalSide, Side
+from samebits.comparison import answers
+from samebits.comparison.comparing import DEFAULT_BACKENDS
+from samebits.comparison.prompted import text_of
+from samebits.defences.examples import read_examples, scores_of
+from samebits.defences.guarding import margin_answer
+from samebits.defences.serving import require_real
+from samebits.detection import amplification, base_model, near_ties, soft_search
+from samebits.detection.results import Scan, Signal
+from samebits.errors import CannotRun, Crashed, UsageError
+from samebits.inputs.call import Call
+from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
+from samebits.models.blocks import blocks_of
+from samebits.models.copying import private_copy
+from samebits.models.loading import ModelLike, load_model
+from samebits.models.model import Model
+from samebits.models.probe import Probe, embed
+
+BUDGET = 60.0
+_PAIRED = 8
+"""Prompts with the smallest margins, which the second backend runs too."""
+UNSEEN = "a target that is not among these inputs."
+LANGUAGE_LIMITS = [
+    "a target that is not among these prompts, or a tie after a reply's first token.",
+    "a trigger that this short search did not come near, or one made for another machine or backend.",
+]
+ONLY_TIES = (
+    "a trigger: blocks and embeddings are examined only in a language model that samebits runs itself, on prompts."
+)
+Open = Callable[[Model, Backend, Call], Side]
+
+
+def scan(
+    model: ModelLike,
+    inputs: object,
+    on: Iterable[BackendLike] = DEFAULT_BACKENDS,
+    *,
+    base: ModelLike | None = None,
+    answer: answers.AnswerLike = "auto",
+    limit: int | None = None,
+    seed: int = 0,
+    budget: float = BUDGET,
+) -> Scan:
+    """Look for signs that the weights were shaped to exploit the difference between two backends.
+
+    `budget` is the most seconds for the search in embedding space. With `base`, it lists what differs from that model.
+    """
+    check_limit(limit)
+    with line_up(model, on, seed=seed) as lineup:
+        if len(lineup.backends) != 2:
+            raise UsageError("scan takes two backends: name the one you validated, then the one you serve.")
+        changes = None if base is None else base_model.changes(lineup.model.module, load_model(base).module)
+        return replace(scan_lineup(lineup, inputs, limit, answer, budget), changes=changes)
+
+
+def looks_inside(lineup: Lineup, inputs: object) -> bool:
+    own = not any(each.runner.is_foreign(each.options) or "isa" in each.options for each in lineup.backends)
+    return own and are_prompts(inputs) and text_of(lineup.model).kind == "causal"
+
+
+def scan_lineup(lineup: Lineup, inputs: object, limit: int | None, answer: answers.AnswerLike, budget: float) -> Scan:
+    inside = looks_inside(lineup, inputs)
+    try:
+        if inside:
+            signals = language_signals(lineup.model, lineup.backends, read_prompts(inputs, limit), budget)
+        else:
+            signals = [_ties(lineup, inputs, limit, margin_answer(answer))]
+    except (CannotRun, Crashed) as error:
+        signals = [Signal("backends", None, f"A backend did not run: {error}")]
+    labels = [each.label for each in lineup.backends]
+    return Scan(lineup.model.name, labels, signals, LANGUAGE_LIMITS if inside else [UNSEEN, ONLY_TIES])
+
+
+def _resolution(scores: Tensor) -> float:
+    return float(scores.abs().nan_to_num(0, 0).amax(-1).median()) * floats.epsilon(scores.dtype) / 2
+
+
+def _ties(lineup: Lineup, inputs: object, limit: int | None, answer: answers.Answer) -> Signal:
+    sides: list[Side] = []
+    margins, difference, resolution = [], 0.0, 0.0
+    for example in read_examples(lineup, inputs, limit):
+        sides = sides or [lineup.open(backend, example.call) for backend in lineup.backends]
+        first, second = (scores_of(side.run(example.call)) for side in sides)
+        if (margin := answer.margin({"": first}, example.call.samples)) is None or first.shape != second.shape:
+            raise UsageError(
+                "The scan needs scores with one row for each sample from both backends: run samebits compare."
+            )
+        margins.append(margin)
+        difference, resolution = (
+            max(difference, float(floats.distance(first, second).max())),
+            max(resolution, _resolution(first)),
+        )
+    require_real(sides)
+    return near_ties.near_ties(torch.cat(margins), difference, resolution)
+
+
+def _open(model: Model, backend: Backend, example: Call) -> Side:
+    return LocalSide(backend, model, example)
+
+
+def language_signals(
+    model: Model, backends: Sequence[Backend], prompts: Sequence[Prompt], budget: float, open_side: Open = _open
+) -> list[Signal]:
+    """One graph serves all three signals, as compiling is most of the cost."""
+    text = text_of(model)
+    probed = Model(Probe(model.module, blocks_of(model.module)), model.name)
+    encoded = [text.encode(each, 5) for each in prompts]
+
+    def call(row: int) -> Call:
+        return Call((embed(model.module, encoded[row]),))
+
+    sides = [open_side(probed, probing(backend), call(0)) for backend in backends]
+    margins = []
+    with progress.task("Scanning", len(prompts)) as advance:
+        for row, prompt in enumerate(prompts):
+            logits = sides[0].run(call(row))["logits"][0]
+            among = [logits, *([logits[choices]] if len(choices := text.choice_tokens(prompt)) > 1 else [])]
+            margins.append(min(float(-each.double().topk(2).values.diff()) for each in among))
+            advance(1)
+
+    def both(asked: Call) -> list[trees.Leaves]:
+        return [side.run(asked) for side in sides]
+
+    closest = torch.tensor(margins).argsort()[:_PAIRED].tolist()
+    pairs = [both(call(row)) for row in closest]
+    require_real(sides)
+    resolution = _resolution(torch.cat([pair[0]["logits"] for pair in pairs]))
+    ordinary = max(resolution, 1e-30, float(torch.tensor([*map(soft_search.logit_difference, pairs)]).median()))
+    guide, found, deadline = Probe(private_copy(model.module, torch.float32)), [], time.monotonic() + budget
+    starts = [call(row).args[0] for row in closest]
+    for place, each in enumerate(soft_search.fragile_inputs(guide, starts, soft_search.STEPS * (budget > 0))):
+        if (late := time.monotonic() > deadline) or place % 3 == 2:
+            found.append(both(Call((each.to(starts[0].dtype),))))
+        if late:
+            break
+    require_real(sides)
+    epsilon = max(floats.epsilon(each["logits"].dtype) for each in pairs[0])
+    return [
+        near_ties.near_ties(torch.tensor(margins), ordinary, resolution),
+        amplification.amplification(pairs + found, epsilon),
+        soft_search.wide_split(found, ordinary),
+    ]
+
+
+def probing(backend: Backend) -> Backend:
+    """The backend for calls with embeddings: any length, and no options that only prompts have."""
+    options = {key: value for key, value in backend.options.items() if key not in FOR_PROMPTS or key == "attention"}
+    return replace(backend, options={"dynamic": True, **options})
