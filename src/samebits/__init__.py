@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from samebits.comparison.results import Comparison as Comparison
     from samebits.defences.adversarial import adversarial_training as adversarial_training
     from samebits.defences.noise import keyed_noise as keyed_noise
+    from samebits.diagnosis.locating import locate as locate
+    from samebits.diagnosis.results import Location as Location
     from samebits.errors import CannotRun as CannotRun
     from samebits.errors import Crashed as Crashed
     from samebits.errors import SamebitsError as SamebitsError
@@ -48,6 +50,8 @@ _HOMES = {
     "comparison.results": ("Comparison",),
     "chimeras.pocket_analysis": ("pockets",),
     "chimeras.tug_of_war": ("TugOfWar",),
+    "diagnosis.locating": ("locate",),
+    "diagnosis.results": ("Location",),
     "defences.noise": ("keyed_noise",),
     "defences.adversarial": ("adversarial_training",),
     "workflows.auditing": ("Audit", "audit"),

@@ -11,6 +11,7 @@ import typer
 
 import samebits as sb
 from samebits.cli import arguments as arg
+from samebits.cli.locate import locate
 from samebits.cli.study import app as study
 from samebits.errors import SamebitsError, brief, printable
 
@@ -162,6 +163,9 @@ def search(
     output.search(result)
     output.save(result.chimeras)
     output.finish(result)
+
+
+app.command()(locate)
 
 
 def _shared(answer: str, new_tokens: int, decode: str, seed: int, timeout: float) -> dict[str, Any]:
