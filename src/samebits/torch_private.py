@@ -1,5 +1,6 @@
 """Every private PyTorch name that samebits uses, so that a move breaks one file and one test."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -45,10 +46,35 @@ def dynamo_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def graph_compiler(name: str, mode: str | None, dynamic: bool | None) -> Callable[..., Any]:
+def drop_hooks(module: torch.nn.Module) -> None:
+    module._forward_hooks.clear()
+    module._forward_pre_hooks.clear()
+
+
+def forget_compiled(model: torch.nn.Module) -> None:
+    """After a graph break, Dynamo keeps code for the model's own classes, which counts to their recompile limit."""
+    from torch._dynamo import reset_code
+
+    for kind in {type(each) for each in model.modules()}:
+        if code := getattr(inspect.unwrap(kind.forward), "__code__", None):
+            reset_code(code)
+
+
+def inductor_settings(mode: str | None) -> dict[str, Any]:
+    """The plain settings of Inductor that this process or `mode` has changed."""
+    from torch._inductor import config, list_mode_options
+
+    changed = config._get_dict(skip_default=True)  # type: ignore[attr-defined]
+    plain = {name: value for name, value in changed.items() if isinstance(value, bool | int | float | str)}
+    return plain | list_mode_options(mode or "default")
+
+
+def graph_compiler(
+    name: str, mode: str | None, dynamic: bool | None, config: dict[str, Any] | None = None
+) -> Callable[..., Any]:
     """What `torch.compile(backend=name)` calls on each captured graph."""
     if name == "inductor":
-        return torch._TorchCompileInductorWrapper(mode, None, dynamic)
+        return torch._TorchCompileInductorWrapper(mode, config, dynamic)
     from torch._dynamo.backends.registry import lookup_backend
 
     return lookup_backend(name)

@@ -1,5 +1,6 @@
 """`torch.compile`, with a count of what was compiled and what then ran."""
 
+import ast
 import itertools
 import types
 from collections.abc import Callable
@@ -33,6 +34,19 @@ def _entry(module: nn.Module) -> Callable[..., tuple[Any, bool]]:
     return types.FunctionType(code, entry.__globals__, code.co_name, None, entry.__closure__)
 
 
+def _config(text: str) -> dict[str, Any]:
+    """`name:value+name:value`. A value that is no Python literal is text."""
+    config: dict[str, Any] = {}
+    for name, colon, value in (each.strip().partition(":") for each in text.split("+")):
+        if not (name and colon):
+            raise ValueError("name:value, with + between several")
+        try:
+            config[name] = ast.literal_eval(value)
+        except (ValueError, SyntaxError):
+            config[name] = value
+    return config
+
+
 class Inductor(Eager):
     summary = "torch.compile with its default compiler"
     is_eager = False
@@ -41,6 +55,8 @@ class Inductor(Eager):
         "dynamic": parse.switch,
         "mode": parse.choice("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
         "partial": parse.switch,
+        "compiler": parse.choice("eager", "aot_eager", "aot_eager_decomp_partition", "inductor"),
+        "config": _config,
     }
 
     def __init__(self, module: nn.Module, options: Options, dtype: torch.dtype) -> None:
@@ -52,7 +68,8 @@ class Inductor(Eager):
         self._shapes: dict[tuple[str, ...], set[str]] = {}
 
     def _compile(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        compiler = torch_private.graph_compiler(self.compiler, self.options.get("mode"), self.options.get("dynamic"))
+        settings = (self.options.get(key) for key in ("mode", "dynamic", "config"))
+        compiler = torch_private.graph_compiler(self.options.get("compiler", self.compiler), *settings)
         before = torch_private.kernels_generated()
         self._begin_compiling()
         compiled = compiler(graph, examples)

@@ -11,7 +11,9 @@ from samebits.backends.runner import Evidence
 class CudaGraphs(Inductor):
     summary = "torch.compile replaying CUDA graphs (needs device=cuda)"
     compiler = "cudagraphs"
-    accepts: ClassVar[dict[str, Parser]] = {key: each for key, each in Inductor.accepts.items() if key != "mode"}
+    accepts: ClassVar[dict[str, Parser]] = {
+        key: each for key, each in Inductor.accepts.items() if key not in ("mode", "config")
+    }
 
     @classmethod
     def typical_options(cls) -> Options:

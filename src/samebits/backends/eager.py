@@ -1,7 +1,7 @@
 """Plain PyTorch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -17,12 +17,18 @@ from samebits.models.model import main_device
 _CUDNN: Any = torch.backends.cudnn
 
 
+def fastpath(enabled: bool | None) -> AbstractContextManager[None]:
+    """Whether `nn.MultiheadAttention` and the encoder layers may use their fused kernels."""
+    return ambient.setting(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, enabled)
+
+
 class Eager(Runner):
     summary = "PyTorch, operator by operator"
     is_eager: ClassVar[bool] = True
     """Whether calling `module` under `running()` is this backend, so that it has gradients of its own."""
     accepts: ClassVar[dict[str, Parser]] = parse.COMMON | {
         "grad": parse.switch,
+        "fastpath": parse.switch,
         "tf32": parse.switch,
         "isa": parse.choice(*parse.ISAS),
     }
@@ -48,7 +54,7 @@ class Eager(Runner):
     def settings(self) -> Iterator[None]:
         """PyTorch's global settings as this backend's options ask for them."""
         threads = ambient.setting(torch.get_num_threads, torch.set_num_threads, self.options.get("threads"))
-        with threads, torch.set_grad_enabled(self.options.get("grad", False)):
+        with threads, fastpath(self.options.get("fastpath")), torch.set_grad_enabled(self.options.get("grad", False)):
             if "tf32" not in self.options:
                 yield
                 return

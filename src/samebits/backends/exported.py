@@ -1,9 +1,14 @@
 """What backends share that run a graph outside PyTorch: flat tensors in, flat tensors out."""
 
+import contextlib
 import inspect
+import logging
+import sys
+import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -59,6 +64,25 @@ class Flat(nn.Module):
 
 def input_names(call: Call) -> list[str]:
     return [f"input_{place}" for place in range(len(call.tensors))]
+
+
+def export_onnx(flat: Flat, example: tuple[Tensor, ...], file: Path, **options: Any) -> Any:
+    """`torch.onnx.export`, without its chatter."""
+    log = logging.getLogger("torch.onnx")
+    with (
+        warnings.catch_warnings(action="ignore"),
+        ambient.setting(lambda: log.level, log.setLevel, logging.ERROR),
+        contextlib.redirect_stdout(sys.stderr),
+    ):
+        return torch.onnx.export(flat, example, file, verbose=False, **options)
+
+
+def by_name(names: Iterable[str], outputs: Iterable[Tensor]) -> trees.Leaves:
+    """A graph that returns one tensor twice may give both outputs the same name."""
+    named: trees.Leaves = {}
+    for name, output in zip(names, outputs, strict=True):
+        named[f"{name} {len(named)}" if name in named else name] = output
+    return named
 
 
 class Exported(Runner):

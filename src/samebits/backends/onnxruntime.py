@@ -2,11 +2,8 @@
 
 import contextlib
 import importlib.util
-import logging
 import os
-import sys
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,16 +11,21 @@ import numpy as np
 import torch
 from torch import nn
 
-from samebits import ambient, trees
+from samebits import trees
 from samebits.backends import options as parse
-from samebits.backends.exported import Exported, Graph, Port, input_names
+from samebits.backends.exported import Exported, Graph, Port, by_name, export_onnx, input_names
 from samebits.backends.onnx_file import check_file
 from samebits.backends.options import Options, Parser
 from samebits.backends.runner import Evidence
 from samebits.errors import CannotRun, UsageError, brief, install_hint, optional_module
 from samebits.inputs.call import Call
 
-_LEVELS = {"off": "ORT_DISABLE_ALL", "basic": "ORT_ENABLE_BASIC", "extended": "ORT_ENABLE_EXTENDED"}
+LEVELS = {
+    "off": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
 _TYPES = {"float": "float32", "double": "float64"}
 
 
@@ -38,7 +40,10 @@ def _runtime() -> Any:
 class OnnxRuntime(Exported):
     summary = "ONNX Runtime, on samebits' export or on yours with file=model.onnx"
     accepts: ClassVar[dict[str, Parser]] = Exported.accepts | {
-        "opt": parse.choice(*_LEVELS, "all"),
+        "opt": parse.choice(*LEVELS),
+        "without": lambda text: tuple(text.split("+")),
+        "optimize": parse.switch,
+        "exporter": parse.choice("dynamo", "torchscript"),
         "provider": str,
         "tf32": parse.switch,
     }
@@ -66,7 +71,7 @@ class OnnxRuntime(Exported):
         varying = [[axis for axis in range(new.ndim) if old.shape[axis] != new.shape[axis]] for old, new in pairs]
         # The exporter fixes every axis of length 1, so a later export starts from the larger example.
         larger = max(call, earlier, key=lambda each: sum(map(torch.numel, each.tensors.values())))
-        if any(varying) and len(self.graphs[call.form]) < 4:
+        if any(varying) and self.options.get("exporter") != "torchscript" and len(self.graphs[call.form]) < 4:
             with contextlib.suppress(CannotRun):
                 graph = self._export(larger, varying)
                 feed = dict(zip(input_names(call), call.tensors.values(), strict=True))
@@ -77,21 +82,17 @@ class OnnxRuntime(Exported):
     def _export(self, call: Call, varying: list[list[int]]) -> Graph:
         flat, example = self.flat(call)
         shapes = (tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in varying),) if any(varying) else None
-        log = logging.getLogger("torch.onnx")
-        with (
-            self.converting("Exporting to ONNX"),
-            warnings.catch_warnings(action="ignore"),
-            ambient.setting(lambda: log.level, log.setLevel, logging.ERROR),
-            contextlib.redirect_stdout(sys.stderr),
-            tempfile.TemporaryDirectory() as folder,
-        ):
-            program = torch.onnx.export(
-                flat, example, input_names=input_names(call), dynamic_shapes=shapes, dynamo=True, verbose=False
+        dynamo = self.options.get("exporter") != "torchscript"
+        options = {"dynamic_shapes": shapes, "optimize": self.options.get("optimize", True)} if dynamo else {}
+        with self.converting("Exporting to ONNX"), tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "model.onnx")
+            program = export_onnx(flat, example, file, input_names=input_names(call), dynamo=dynamo, **options)
+            graph = (
+                _evaluated(file, dict(zip(input_names(call), example, strict=True)))
+                if self._provider == "reference"
+                else self._open(file)
             )
-            assert program is not None and program.exported_program is not None
-            program.save(Path(folder, "model.onnx"))
-            graph = self._open(Path(folder, "model.onnx"))
-        limits = _axis_limits(program.exported_program)
+        limits = _axis_limits(program.exported_program) if dynamo else []
 
         def holds_for(other: Call) -> bool:
             values = list(other.tensors.values())
@@ -119,11 +120,13 @@ class OnnxRuntime(Exported):
         settings.intra_op_num_threads = self.options.get("threads", 0)
         # Idle threads that spin would take the cores from the other backend. It changes no bit.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
-        if level := _LEVELS.get(self.options.get("opt", "all")):
-            settings.graph_optimization_level = getattr(self._runtime.GraphOptimizationLevel, level)
+        level = LEVELS[self.options.get("opt", "all")]
+        settings.graph_optimization_level = getattr(self._runtime.GraphOptimizationLevel, level)
         on_gpu = {"device_id": self._device.index or 0, "use_tf32": int(self.options.get("tf32", True))}
         provider = (self._provider, on_gpu if self._provider.startswith("CUDA") else {})
-        session = self._runtime.InferenceSession(str(path), settings, providers=[provider])
+        session = self._runtime.InferenceSession(
+            str(path), settings, providers=[provider], disabled_optimizers=self.options.get("without")
+        )
         session.disable_fallback()
         if (used := session.get_providers()[0]) != self._provider:
             raise CannotRun(f"ONNX Runtime fell back to {used}: check the libraries that {self._provider} needs.")
@@ -134,7 +137,7 @@ class OnnxRuntime(Exported):
 
         def run(feed: trees.Leaves) -> trees.Leaves:
             outputs = session.run(None, {name: each.numpy(force=True) for name, each in feed.items()})
-            return {name: torch.from_numpy(np.asarray(each)) for name, each in zip(names, outputs, strict=True)}
+            return by_name(names, (torch.from_numpy(np.asarray(each)) for each in outputs))
 
         return Graph(ports, run)
 
@@ -145,6 +148,22 @@ class OnnxRuntime(Exported):
         details = {"provider": self._provider, "optimisation": self.options.get("opt", "all")}
         library = f"onnxruntime {self._runtime.__version__}"
         return Evidence(library, self.precision, self.options.get("threads"), self.work, details, None, lowered)
+
+
+def _evaluated(file: Path, example: dict[str, torch.Tensor]) -> Graph:
+    """On ONNX's own evaluator, which tells a wrong graph from a wrong kernel."""
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(str(file))
+
+    def run(feed: trees.Leaves) -> trees.Leaves:
+        with np.errstate(all="ignore"):
+            outputs: Any = evaluator.run(None, {name: each.numpy(force=True) for name, each in feed.items()})
+        return by_name(evaluator.output_names, (torch.from_numpy(np.array(each)) for each in outputs))
+
+    return Graph(
+        [Port(name, each.shape, each.dtype) for name, each in example.items() if name in evaluator.input_names], run
+    )
 
 
 def _port(node: Any) -> Port:

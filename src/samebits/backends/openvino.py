@@ -2,7 +2,9 @@
 
 import importlib.util
 import sys
+import tempfile
 import warnings
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +12,8 @@ import torch
 from torch import nn
 
 from samebits import floats, trees
-from samebits.backends.exported import Exported, Graph, Port, input_names
+from samebits.backends import options as parse
+from samebits.backends.exported import Exported, Graph, Port, by_name, export_onnx, input_names
 from samebits.backends.onnx_file import check_file
 from samebits.backends.options import Options, Parser
 from samebits.backends.runner import Evidence
@@ -52,7 +55,9 @@ def lowered_precision(used: torch.dtype, asked: torch.dtype) -> str | None:
 
 class OpenVino(Exported):
     summary = "OpenVINO on the CPU, on its own conversion or on yours with file=model.onnx"
-    accepts: ClassVar[dict[str, Parser]] = {key: each for key, each in Exported.accepts.items() if key != "device"}
+    accepts: ClassVar[dict[str, Parser]] = {key: each for key, each in Exported.accepts.items() if key != "device"} | {
+        "via": parse.choice("export", "onnx")
+    }
 
     def __init__(self, module: nn.Module, options: Options, dtype: torch.dtype) -> None:
         super().__init__(module, options, dtype)
@@ -74,10 +79,18 @@ class OpenVino(Exported):
     def convert(self, call: Call) -> Graph:
         flat, example = self.flat(call)
         with self.converting("Converting to OpenVINO"), warnings.catch_warnings(action="ignore"):
-            model = self._library.convert_model(flat, example_input=example, input=[each.shape for each in example])
-            for port, name in zip(model.inputs, input_names(call), strict=True):
-                port.get_tensor().set_names({name})
-            return self._compile(model)
+            if self.options.get("via") == "onnx":
+                with tempfile.TemporaryDirectory() as folder:
+                    export_onnx(flat, example, file := Path(folder, "model.onnx"), input_names=input_names(call))
+                    return self._compile(self._library.convert_model(file))
+            shapes = [each.shape for each in example]
+            if self.options.get("via") == "export":
+                model = self._library.convert_model(
+                    torch.export.export(flat, example).run_decompositions(), input=shapes
+                )
+            else:
+                model = self._library.convert_model(flat, example_input=example, input=shapes)
+            return self._compile(model, input_names(call))
 
     def load_file(self) -> Graph:
         try:
@@ -87,7 +100,7 @@ class OpenVino(Exported):
                 f"OpenVINO cannot load {self.options['file']} ({brief(error)}): export it again."
             ) from None
 
-    def _compile(self, model: Any) -> Graph:
+    def _compile(self, model: Any, names: list[str] | None = None) -> Graph:
         config = {}
         if self.options.get("dtype") in (torch.float32, torch.bfloat16, torch.float16):
             config["INFERENCE_PRECISION_HINT"] = floats.dtype_option(self.dtype)
@@ -97,14 +110,16 @@ class OpenVino(Exported):
         self._used = _TYPES.get(compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name(), torch.float32)
         self._threads = compiled.get_property("INFERENCE_NUM_THREADS")
         request = compiled.create_infer_request()
+        # Inputs go by position, since one that is also an output takes that output's name.
+        names = names or [port.get_any_name() for port in model.inputs]
+        ports = [_port(name, port) for name, port in zip(names, compiled.inputs, strict=True)]
 
         def run(feed: trees.Leaves) -> trees.Leaves:
-            request.infer({name: self._tensor(each) for name, each in feed.items()})
-            results = zip(compiled.outputs, request.output_tensors, strict=True)
-            return {min(port.get_names(), default=f"output {port.get_index()} {place}"): _from_openvino(result)
-                    for place, (port, result) in enumerate(results)}  # fmt: skip
+            request.infer([self._tensor(feed[port.name]) for port in ports])
+            titles = (min(port.get_names(), default="output") for port in compiled.outputs)
+            return by_name(titles, map(_from_openvino, request.output_tensors))
 
-        return Graph([_port(each) for each in compiled.inputs], run)
+        return Graph(ports, run)
 
     def _tensor(self, values: torch.Tensor) -> Any:
         if values.dtype != torch.bfloat16:
@@ -123,10 +138,10 @@ class OpenVino(Exported):
         )
 
 
-def _port(port: Any) -> Port:
+def _port(name: str, port: Any) -> Port:
     shape = port.get_partial_shape()
     sizes = tuple(size.get_length() if size.is_static else None for size in shape) if shape.rank.is_static else None
-    return Port(port.get_any_name(), sizes, _TYPES[port.get_element_type().get_type_name()])
+    return Port(name, sizes, _TYPES[port.get_element_type().get_type_name()])
 
 
 def _from_openvino(result: Any) -> torch.Tensor:

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import typer
 
-from samebits.chimeras.results import Chimera, Search
+from samebits.chimeras.results import Chimera
 from samebits.chimeras.saving import save_chimeras
 from samebits.comparison.results import Comparison
+from samebits.diagnosis.results import Location
 from samebits.errors import UsageError
-from samebits.files import check_writable
+from samebits.files import check_writable, write_atomically
 from samebits.reports.terminal import Terminal
-from samebits.reports.writing import write_html, write_json
+from samebits.reports.writing import Reported, write_html, write_json
 from samebits.workflows.auditing import Audit
 from samebits.workflows.sweeping import Sweep
 
@@ -22,12 +23,17 @@ FINDINGS = ("fault", "flips", "nan", "chimeras")
 
 class Output(Terminal):
     def __init__(
-        self, json: Path | None, html: Path | None, folder: Path | None = None, reads: Iterable[Path] = ()
+        self,
+        json: Path | None,
+        html: Path | None,
+        folder: Path | None = None,
+        reads: Iterable[Path] = (),
+        script: Path | None = None,
     ) -> None:
         """Checks every destination now, so that no work is lost to a bad path."""
         super().__init__()
-        self._json, self._html, self._folder = json, html, folder
-        files = [file for file in (json, html) if file]
+        self._json, self._html, self._folder, self._script = json, html, folder, script
+        files = [file for file in (json, html, script) if file]
         for file in [*files, *([folder / "chimera.png"] if folder else [])]:
             check_writable(file)
         taken = [file.resolve() for file in (*files, *reads)]
@@ -47,9 +53,16 @@ class Output(Terminal):
                 f"Saved {len(chimeras):,} in {self._folder}: give it to samebits compare to see them split again."
             )
 
-    def finish(
-        self, result: Comparison | Search | Audit, fail_on: Collection[str] = FINDINGS, sweep: Sweep | None = None
-    ) -> None:
+    def save_script(self, result: Location) -> None:
+        if result.script and self._script:
+            write_atomically(self._script, result.script.encode())
+            self.line(f"Script: {self._script}")
+        elif result.script:
+            self.line("A stand-alone script shows the fault: --script FILE writes it, and the reports hold it.")
+        elif self._script:
+            self.line(f"There is no script, so {self._script} was not written.")
+
+    def finish(self, result: Reported, fail_on: Collection[str] = FINDINGS, sweep: Sweep | None = None) -> None:
         """A sweep tries conditions that the user does not serve, so it never changes the exit code."""
         if sweep:
             self.sweep(sweep)
@@ -69,10 +82,10 @@ def parse_findings(text: str) -> set[str]:
     return names
 
 
-def exit_code(result: Comparison | Search | Audit, fail_on: Collection[str]) -> int:
+def exit_code(result: Reported, fail_on: Collection[str]) -> int:
     """A fault stands whatever else is unknown. Other findings do not, since a random model changes answers too."""
     found = result.findings & set(fail_on)
-    comparison = result.comparison if isinstance(result, Audit) else result
+    comparison = result.comparison if isinstance(result, Audit | Location) else result
     parts = comparison.pairs if isinstance(comparison, Comparison) else [comparison]
     if "fault" not in found and any(part.verdict == "inconclusive" for part in parts):
         return 2

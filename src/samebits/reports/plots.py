@@ -3,18 +3,22 @@
 import base64
 import io
 
+import matplotlib
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from samebits.chimeras.results import Pockets
 from samebits.comparison.results import Comparison, Pair
+from samebits.diagnosis.results import Profile
 from samebits.errors import printable
 from samebits.inputs.pictures import chimera_png
 
 _MOST_POINTS = 5000
+_CELLS = 192
 
 
 def _uri(png: bytes) -> str:
@@ -70,6 +74,54 @@ def pockets(result: Pockets) -> str:
     axes.semilogx(distances, [rate.share for rate in rates], "o-")
     axes.fill_between(distances, [rate.low for rate in rates], [rate.high for rate in rates], alpha=0.2)
     axes.set_ylim(0, None)
+    return _rendered(figure, axes)
+
+
+def depth(profile: Profile) -> str | None:
+    figure, axes = _axes("layer, in the order of running", "largest difference / typical value")
+    for label, style in (("inherited", "-"), ("added", "o")):
+        values = np.array([each.relative(getattr(each, label)) for each in profile.layers])
+        if (shown := (values > 0) & np.isfinite(values)).any():
+            axes.semilogy(np.where(shown, values, np.nan), style, label=label, markersize=3)
+    if broken := [place for place, each in enumerate(profile.layers) if each.added == np.inf]:
+        axes.plot(
+            broken,
+            [1] * len(broken),
+            "rx",
+            label="adds NaN or infinity",
+            clip_on=False,
+            transform=axes.get_xaxis_transform(),
+        )
+    axes.set_xlim(-0.5, len(profile.layers) - 0.5)
+    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    return _rendered(figure, axes) if axes.lines else None
+
+
+def dimensions(profile: Profile) -> str | None:
+    """Layers differ in width, so each is spread over the same height. A cell shows the largest of its dimensions."""
+    columns = []
+    for layer in profile.layers:
+        added = np.array(layer.added_by_dimension)
+        columns.append(np.maximum.reduceat(added, np.arange(_CELLS) * len(added) // _CELLS) * layer.relative(1))
+    cells = np.array(columns).T
+    if not (cells > 0).any():
+        return None
+    sizes = cells[(cells > 0) & np.isfinite(cells)]
+    low, high = (sizes.min(), max(sizes.max(), 10 * sizes.min())) if sizes.size else (0.1, 1.0)
+    figure, axes = _axes("layer, in the order of running", "dimension / width of the layer")
+    colours = matplotlib.colormaps["viridis"].with_extremes(over="red", bad="#f3f5f7")
+    extent = (-0.5, len(columns) - 0.5, 0, 1)
+    image = axes.imshow(
+        cells.clip(max=2 * high),
+        colours,
+        LogNorm(low, high),
+        aspect="auto",
+        interpolation="nearest",
+        origin="lower",
+        extent=extent,
+    )
+    figure.colorbar(image, label="added / typical value", extend="max" if np.isinf(cells).any() else "neither")
+    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     return _rendered(figure, axes)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from samebits.chimeras.results import Search
 from samebits.comparison.results import Comparison, Pair, SideResult
+from samebits.diagnosis.results import Location, module_title
 from samebits.results import Rate
 from samebits.studies.chimera_study import Study
 from samebits.workflows.sweeping import Sweep
@@ -90,6 +91,31 @@ def chimeras(result: Search, most: int) -> Table:
     return Table(
         ["chimera of", *result.backends, "words changed" if result.method == "words" else "largest change"], rows
     )
+
+
+def layers(result: Location, most: int) -> Table:
+    """Those that add most for their size, in the order in which they run."""
+    every = result.profile.layers if result.profile else []
+    ranked = sorted(range(len(every)), key=lambda place: -every[place].relative(every[place].added))
+    rows = [
+        [
+            f"{place}: {module_title(each.name)}",
+            each.kind,
+            *(f"{value:.2g}" for value in (each.scale, each.inherited, each.added)),
+        ]
+        + [str(each.added_by_dimension.index(each.added))]
+        for place, each in enumerate(every)
+        if each.added and place in ranked[:most]
+    ]
+    return Table(["layers that add most", "kind", "typical value", "inherits", "adds", "most in dimension"], rows)
+
+
+def shares(result: Location) -> Table:
+    rows = []
+    if found := result.patching:
+        rows = [[each.name, f"{each.own:.0%}", f"{each.total:.0%}"] for each in found.kinds]
+        rows.append(["unexplained", f"{found.unexplained_own:.0%}", f"{found.unexplained:.0%}"])
+    return Table(["share of the final difference", "on the same input", "on each backend's own input"], rows)
 
 
 def study(result: Study) -> dict[str, Table]:

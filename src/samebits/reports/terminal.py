@@ -11,8 +11,10 @@ from rich.text import Text
 from samebits.backends.backend import Availability
 from samebits.chimeras.results import Search
 from samebits.comparison.results import Comparison
+from samebits.diagnosis.results import Location
 from samebits.errors import printable
 from samebits.reports import tables
+from samebits.reports.writing import Reported
 from samebits.studies.chimera_study import Study
 from samebits.workflows.auditing import Audit
 from samebits.workflows.sweeping import Sweep
@@ -20,6 +22,7 @@ from samebits.workflows.sweeping import Sweep
 _STYLES = {"fault": "bold red", "inconclusive": "bold yellow", "rounding": "bold green", "identical": "bold green"}
 _CHIMERAS_SHOWN = 5
 _DIVERGENCES_SHOWN = 10
+_LAYERS_SHOWN = 5
 
 
 class Terminal:
@@ -67,9 +70,19 @@ class Terminal:
         for note in result.notes:
             self.line(note)
 
+    def location(self, result: Location) -> None:
+        summary, *rest = result.explanation
+        self.line(summary, "bold")
+        for text in rest:
+            self.line(text)
+        self.table(tables.layers(result, _LAYERS_SHOWN))
+        self.table(tables.shares(result))
+
     def rest_of_audit(self, result: Audit) -> None:
         """What follows the comparison, which is printed as soon as it is known."""
         self.line("")
+        if result.location:
+            self.location(result.location)
         for search in result.searches:
             self.search(search)
         for skipped in result.skipped:
@@ -84,7 +97,7 @@ class Terminal:
                 f"{result.pieces_left:,} pieces are not finished: run the command again, without --only or --show."
             )
 
-    def next_step(self, result: Comparison | Search | Audit) -> None:
+    def next_step(self, result: Reported) -> None:
         self.line(f"Next: {result.next_step}", "bold")
 
     def backends(self, backends: Sequence[Availability]) -> None:

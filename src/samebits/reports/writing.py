@@ -6,9 +6,12 @@ from typing import Any, Protocol
 
 from samebits.chimeras.results import Search
 from samebits.comparison.results import Comparison
+from samebits.diagnosis.results import Location
 from samebits.files import write_atomically
 from samebits.workflows.auditing import Audit
 from samebits.workflows.sweeping import Sweep
+
+Reported = Comparison | Search | Audit | Location
 
 
 class Result(Protocol):
@@ -21,7 +24,7 @@ def write_json(result: Result, file: Path | str, sweep: Sweep | None = None) -> 
     write_atomically(Path(file), json.dumps(content, allow_nan=False).encode() + b"\n")
 
 
-def write_html(result: Comparison | Search | Audit, file: Path | str, sweep: Sweep | None = None) -> None:
+def write_html(result: Reported, file: Path | str, sweep: Sweep | None = None) -> None:
     from samebits.reports.html import render  # Matplotlib takes half a second to import.
 
     write_atomically(Path(file), render(result, sweep).encode(errors="backslashreplace"))

@@ -1,4 +1,4 @@
-"""`audit`: compare, then spend a time budget on the search."""
+"""`audit`: compare, then spend a time budget on locating a finding and on the search."""
 
 import os
 import time
@@ -14,13 +14,17 @@ from samebits.chimeras.plan import Plan
 from samebits.chimeras.results import Chimera, Search
 from samebits.chimeras.searching import open_samples, search_inputs
 from samebits.comparison.answers import AnswerLike, parse_answer
-from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs, compare_lineup
+from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs
 from samebits.comparison.prompted import Generation
 from samebits.comparison.results import Comparison, Verdict
+from samebits.diagnosis.choosing import Inputs
+from samebits.diagnosis.locating import locate_compared
+from samebits.diagnosis.results import Location
 from samebits.errors import UsageError
 from samebits.inputs.loading import batches
 from samebits.inputs.prompts import are_prompts
 from samebits.models.loading import ModelLike
+from samebits.models.model import Model
 from samebits.results import document
 
 BUDGET = 120.0
@@ -34,6 +38,8 @@ class Audit:
     """One for each backend against the first."""
     skipped: list[str]
     """What was not done, and why."""
+    location: Location | None = None
+    """Where a fault or a changed answer comes from."""
 
     @property
     def verdict(self) -> Verdict:
@@ -48,16 +54,23 @@ class Audit:
         return [chimera for each in self.searches for chimera in each.chimeras]
 
     @property
+    def module(self) -> str | None:
+        return self.location.module if self.location else None
+
+    @property
     def findings(self) -> set[str]:
         return self.comparison.findings.union(*(each.findings for each in self.searches))
 
     @property
     def next_step(self) -> str:
+        if self.location and self.location.culprit:
+            return self.location.next_step
         telling = [each for each in self.searches if each.findings] or self.searches
         return telling[0].next_step if telling and not self.comparison.findings else self.comparison.next_step
 
     def __str__(self) -> str:
-        lines = [*map(str, self.comparison.pairs), *self.comparison.notes, *(each.summary for each in self.searches)]
+        lines = [*map(str, self.comparison.pairs), *self.comparison.notes]
+        lines += [*(self.location.explanation if self.location else []), *(each.summary for each in self.searches)]
         return "\n".join([*lines, *(f"Skipped: {each}" for each in self.skipped), f"Next: {self.next_step}"])
 
     def to_dict(self) -> dict[str, Any]:
@@ -70,6 +83,8 @@ class Audit:
             flips=self.flips,
             chimeras=self.chimeras,
             comparison=self.comparison.to_dict(),
+            module=self.module,
+            location=self.location and self.location.to_dict(),
             searches=searches,
             skipped=self.skipped,
             next_step=self.next_step,
@@ -92,37 +107,47 @@ def audit(
     timeout: float = TIMEOUT,
     on_verdict: Callable[[Comparison], object] | None = None,
 ) -> Audit:
-    """Compare on all inputs, tell `on_verdict`, then search near the first few for `budget` seconds at most.
+    """Compare on all inputs, tell `on_verdict`, then spend `budget` seconds on locating a finding and searching.
 
     The search needs a path, prompts or one tensor of samples, which it reads as `search` does.
     """
     check_limit(limit)
     parsed, generation = parse_answer(answer), Generation(new_tokens, decode)
     with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:
-        if isinstance(inputs, Tensor) and lineup.model.is_pixels(inputs):
-            source = open_samples(inputs, None, lineup.model, limit)
-            comparison = compare_lineup(
-                lineup, batches(source.read(), lineup.model.prepare), source.count, parsed, seed
-            )
-        else:
-            comparison = compare_inputs(lineup, inputs, limit, parsed, generation, seed)
+        source = Inputs(lineup, _as_searched(inputs, lineup.model, limit), limit)
+        comparison = compare_inputs(lineup, source.given, limit, parsed, generation, seed)
         if on_verdict is not None:
             on_verdict(comparison)
+        location, start = None, time.monotonic()
+        if comparison.verdict == "fault" or (comparison.flips and comparison.verdict != "inconclusive"):
+            # A search that is still to come keeps its half of the budget.
+            share = budget / (1 + any(pair.verdict in ("rounding", "identical") for pair in comparison.pairs))
+            location = locate_compared(lineup, comparison, source, seed, share, isolate)
+            budget -= min(share, time.monotonic() - start)
         if not (isinstance(inputs, Tensor | str | os.PathLike) or are_prompts(inputs)):
-            return Audit(comparison, [], ["the search, which needs a path, prompts or one tensor of samples."])
+            return Audit(
+                comparison, [], ["the search, which needs a path, prompts or one tensor of samples."], location
+            )
         try:
             plan, most = Plan(answer=answer, seed=abs(seed), pockets=2), min(search_samples, comparison.samples or 1)
-            return Audit(comparison, *_search(lineup, comparison, inputs, most, plan, time.monotonic() + budget))
+            return Audit(comparison, *_search(lineup, comparison, inputs, most, plan, budget), location)
         except UsageError as reason:
-            return Audit(comparison, [], [f"the search. {reason}"])
+            return Audit(comparison, [], [f"the search. {reason}"], location)
+
+
+def _as_searched(inputs: object, model: Model, limit: int | None) -> object:
+    """The search reads a tensor of pixels as images, so the comparison must too."""
+    if isinstance(inputs, Tensor) and model.is_pixels(inputs):
+        return batches(open_samples(inputs, None, model, limit).read(), model.prepare)
+    return inputs
 
 
 def _search(
-    lineup: Lineup, comparison: Comparison, inputs: object, most: int, plan: Plan, deadline: float
+    lineup: Lineup, comparison: Comparison, inputs: object, most: int, plan: Plan, budget: float
 ) -> tuple[list[Search], list[str]]:
     searches, skipped = [], []
     for place, (pair, backend) in enumerate(zip(comparison.pairs, lineup.backends[1:], strict=True)):
-        what, share = f"the search on {backend.label}", (deadline - time.monotonic()) / (len(comparison.pairs) - place)
+        what, share = f"the search on {backend.label}", budget / (len(comparison.pairs) - place)
         if pair.verdict in ("fault", "inconclusive"):
             skipped.append(f"{what}, which tells nothing until the verdict above is dealt with.")
         elif share <= 0:
@@ -131,6 +156,8 @@ def _search(
             found = search_inputs(
                 lineup.only([lineup.backends[0], backend]), inputs, None, most, replace(plan, budget=share)
             )
+            # Its seconds include compiling, which comes on top of the budget: it spends no more than its share.
+            budget -= min(share, found.seconds)
             if found.verdict == "inconclusive":
                 skipped.append(f"{what}: {found.problem}")
             else:

@@ -1,0 +1,48 @@
+"""`samebits locate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import samebits as sb
+from samebits.cli import arguments as arg
+
+
+def locate(
+    model: arg.Model,
+    inputs: arg.Inputs,
+    on: arg.On,
+    script: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a stand-alone program that shows the fault.")
+    ] = None,
+    budget: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="Time to spend after the verdict.")
+    ] = None,
+    answer: arg.Answer = "auto",
+    limit: arg.Limit = None,
+    seed: arg.Seed = 0,
+    timeout: arg.Timeout = 120,
+    json: arg.Json = None,
+    html: arg.Html = None,
+) -> None:
+    """Which layer, operator or compiler pass is the cause?"""
+    from samebits.cli.output import Output
+
+    output = Output(json, html, None, [inputs, Path(model.rpartition(":")[0])], script)
+    with output.working():
+        result = sb.locate(
+            model,
+            inputs,
+            on,
+            answer=answer,
+            limit=limit,
+            seed=seed,
+            budget=budget,
+            isolate=True,
+            timeout=timeout,
+            on_verdict=output.comparison,
+        )
+    output.location(result)
+    output.save_script(result)
+    output.finish(result)

@@ -1,0 +1,1 @@
+"""Find where two backends part: the layer, the operator and the compiler stage."""

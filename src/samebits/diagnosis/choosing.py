@@ -1,0 +1,82 @@
+"""Pick the one call on which to take a model apart."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from samebits.backends.lineup import Lineup
+from samebits.backends.options import Options
+from samebits.backends.prompting import Encode, Generate, prompt_call
+from samebits.comparison.prompted import BATCH, batched, text_of
+from samebits.comparison.results import Pair
+from samebits.errors import CannotRun
+from samebits.inputs.call import Call
+from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
+from samebits.models.model import Model
+
+MOST_KEPT = 2**28
+"""In bytes. Python inputs may be read only once, so their first calls are kept for the search."""
+_LARGE = 2**18
+"""In elements. Every layer's input is recorded, so a larger call is first tried on one sample."""
+
+
+class Inputs:
+    """Inputs that a comparison reads, and that can then give the call that held a sample."""
+
+    def __init__(self, lineup: Lineup, inputs: object, limit: int | None) -> None:
+        self._lineup, self._limit = lineup, limit
+        self._prompts = read_prompts(inputs, limit) if are_prompts(inputs) else None
+        self._kept: list[Call] | None = None
+        self.given = inputs
+        if self._prompts is None and not isinstance(inputs, str | os.PathLike):
+            self._kept = []
+            self.given = self._keeping(lineup.calls(inputs, limit)[0], self._kept)
+
+    @staticmethod
+    def _keeping(calls: Iterator[Call], kept: list[Call]) -> Iterator[Call]:
+        size = 0
+        for call in calls:
+            if size <= MOST_KEPT:
+                kept.append(call)
+                size += sum(each.numel() * each.element_size() for each in call.tensors.values())
+            yield call
+
+    def calls_with(self, sample: int, options: Options) -> list[Call]:
+        """Calls that hold the sample, the cheapest first. The last one is what a backend with these options got."""
+        if self._prompts is not None:
+            groups = batched(range(len(self._prompts)), self._prompts, options.get("batch", BATCH))
+            group = next(each for each in groups if sample in each)
+            choices = dict.fromkeys([(sample,), tuple(group)])
+            return [prompts_call(self._lineup.model, [self._prompts[at] for at in each], options) for each in choices]
+        for whole in self._lineup.calls(self.given, self._limit)[0] if self._kept is None else self._kept:
+            for call in whole.split(options["batch"]) if "batch" in options else [whole]:
+                if sample < call.samples:
+                    large = call.samples > 1 and sum(map(torch.numel, call.tensors.values())) > _LARGE
+                    return [call.take([sample]), call] if large else [call]
+                sample -= call.samples
+        raise CannotRun("The call that differs was not kept: give it alone, or give the inputs as a file.")
+
+
+def prompts_call(model: Model, prompts: Sequence[Prompt], options: Options) -> Call:
+    """The model's first forward pass on these prompts, without a KV cache."""
+    text, steps = text_of(model), list[Call]()
+    procedure = Generate.of(text, 1, False) if text.kind == "causal" else Encode(text.pad, None)
+
+    def forward(step: Call) -> Any:
+        steps.append(step)
+        return torch.zeros(*step.kwargs["input_ids"].shape, 1)
+
+    padding = {key: value for key, value in options.items() if key == "padding"}
+    procedure.serve(forward, prompt_call(procedure, [text.encode(each) for each in prompts]), padding | {"cache": None})
+    return steps[0]
+
+
+def telling_sample(pair: Pair) -> int:
+    """The faulty sample, or else the first changed answer, or else the one that differs most."""
+    faults = [side.fault for side in (pair.first, pair.second) if side.fault]
+    if faults:
+        return faults[0].sample or 0
+    errors = pair.second.errors
+    return pair.flips[0] if pair.flips else max(errors, key=errors.__getitem__, default=0)

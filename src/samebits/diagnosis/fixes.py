@@ -1,0 +1,93 @@
+"""Try fixes on the whole model, smallest first, and time the one that works."""
+
+import copy
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from samebits import floats, torch_private
+from samebits.backends.compiled import Inductor
+from samebits.backends.options import Options
+from samebits.backends.side import Side
+from samebits.diagnosis.results import Fix
+from samebits.diagnosis.stages import Remedy
+from samebits.diagnosis.trials import Outcome, Part, Subject
+from samebits.errors import CannotRun, Crashed
+from samebits.inputs.call import Call
+
+_SECONDS_OF_TIMING = 0.5
+_KEEP_EAGER = """for name in {names!r}:
+    part = model.get_submodule(name)
+    part.forward = torch.compiler.disable(part.forward)"""
+_WIDEN = """def cast(value, old, new):
+    if isinstance(value, (tuple, list)):
+        return type(value)(cast(each, old, new) for each in value)
+    return value.to(new) if getattr(value, "dtype", None) == old else value
+
+for name in {names!r}:
+    part = model.get_submodule(name).to({wide})
+    part.register_forward_pre_hook(lambda _, args: cast(args, {own}, {wide}))
+    part.register_forward_hook(lambda _, args, output: cast(output, {wide}, {own}))"""
+
+
+def _edits(subject: Subject, names: list[str], part: Part | None) -> Iterator[Remedy]:
+    what = ", ".join(names[:3]) + ", ..." * bool(names[3:])
+    if part is not None and floats.epsilon(subject.working) > floats.epsilon(torch.float32):
+        lines = {
+            each: _WIDEN.format(names=list(each), own=subject.working, wide=torch.float32)
+            for each in (("",), (*names,))
+        }
+        if _trial(subject, part, Remedy("", lines["",], {}, True)).clean:
+            yield Remedy(f"run {what or 'the model'} in float32", lines[(*names,)], {}, True)
+    if issubclass(subject.runner, Inductor) and names and "" not in names:
+        yield Remedy(f"keep {what} eager", _KEEP_EAGER.format(names=names), {"partial": True}, True)
+
+
+def _trial(subject: Subject, part: Part, remedy: Remedy) -> Outcome:
+    if not remedy.edits_model:
+        return subject.trial(part, remedy.options)
+    lines, runner = remedy.lines, subject.runner
+
+    def start(self: Any, module: nn.Module, options: Options, dtype: torch.dtype) -> None:
+        # The very lines that the user will paste, on the backend's private copy.
+        exec(lines, {"torch": torch, "model": module})
+        runner.__init__(self, module, options, dtype)
+
+    edited = copy.copy(subject)
+    edited.runner = type(runner.__name__, (runner,), {"__init__": start})
+    return edited.trial(part, remedy.options)
+
+
+def _seconds(side: Side | None, call: Call) -> float | None:
+    times: list[float] = []
+    with suppress(CannotRun, Crashed):
+        while side is not None and (len(times) < 3 or (sum(times) < _SECONDS_OF_TIMING and len(times) < 200)):
+            start = time.perf_counter()
+            side.run(call)
+            times.append(time.perf_counter() - start)
+    return statistics.median(times) if times else None
+
+
+def find_fix(
+    subject: Subject, remedies: Sequence[Remedy], names: list[str], part: Part | None, unfixed: Side | None
+) -> Fix | None:
+    """`part` is the module that shows the fault, `names` all that do, and `unfixed` the faulty whole model."""
+    for remedy in (*remedies, *_edits(subject, names, part)):
+        try:
+            if not (outcome := _trial(subject, subject.whole, remedy)).clean:
+                continue
+            after = _seconds(outcome.side, subject.call)
+            # A child process holds one model at a time.
+            before = _seconds(
+                subject.open(subject.served, subject.call) if unfixed is outcome.side else unfixed, subject.call
+            )
+            return Fix(remedy.title, remedy.lines, after / before if after and before else None)
+        finally:
+            if remedy.options.get("partial"):
+                torch_private.forget_compiled(subject.served)
+    return None

@@ -1,0 +1,266 @@
+"""`locate`, `divergence_profile` and `activation_patching`."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from samebits import progress
+from samebits.backends.backend import Backend, BackendLike
+from samebits.backends.eager import Eager
+from samebits.backends.lineup import TIMEOUT, Lineup, line_up
+from samebits.comparison.answers import AnswerLike, parse_answer
+from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs
+from samebits.comparison.prompted import Generation
+from samebits.comparison.results import WORST_FIRST, Comparison, SideResult
+from samebits.diagnosis.choosing import Inputs, prompts_call, telling_sample
+from samebits.diagnosis.fixes import find_fix
+from samebits.diagnosis.inquiry import Lead, leads
+from samebits.diagnosis.patching import patch
+from samebits.diagnosis.profiling import Measurement, measure
+from samebits.diagnosis.results import Location, Patching, Profile
+from samebits.diagnosis.scripts import write_script
+from samebits.diagnosis.shrinking import shrunk
+from samebits.diagnosis.stages import Remedy, find_stage, lowered_precision
+from samebits.diagnosis.trials import Lab, Outcome, OutOfTime, Subject
+from samebits.diagnosis.visits import Visit
+from samebits.errors import CannotRun, SamebitsError, UsageError, brief
+from samebits.inputs.call import Call
+from samebits.inputs.prompts import are_prompts, read_prompts
+from samebits.models.loading import ModelLike
+
+_UNFUSED = "eager:fastpath=off"
+
+
+def locate(
+    model: ModelLike,
+    inputs: object,
+    on: Iterable[BackendLike] = DEFAULT_BACKENDS,
+    *,
+    answer: AnswerLike = "auto",
+    limit: int | None = None,
+    seed: int = 0,
+    budget: float | None = None,
+    isolate: bool = False,
+    timeout: float = TIMEOUT,
+    on_verdict: Callable[[Comparison], object] | None = None,
+) -> Location:
+    """Compare, then find the layer, the operator and the stage at which the worst pair of backends parts.
+
+    After `budget` seconds past the comparison, no further compilation starts, and the result lists what is missing.
+    """
+    with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:
+        source = Inputs(lineup, inputs, limit)
+        comparison = compare_inputs(lineup, source.given, limit, parse_answer(answer), Generation(decode=0), seed)
+        if on_verdict is not None:
+            on_verdict(comparison)
+        return locate_compared(lineup, comparison, source, seed, math.inf if budget is None else budget, isolate)
+
+
+def locate_compared(
+    lineup: Lineup, comparison: Comparison, source: Inputs, seed: int, budget: float, isolate: bool
+) -> Location:
+    crashed = any(fault.kind == "crash" for fault in comparison.faults)
+    with closing(Lab(seed, time.monotonic() + budget, lineup.timeout, isolate and crashed)) as lab:
+        search = _Search(lineup, comparison, lab)
+        search.run(source)
+        return replace(search.found, builds=lab.builds)
+
+
+class _Search:
+    """Each step adds to `found`. One that cannot be made is listed as skipped, and those that can still are."""
+
+    def __init__(self, lineup: Lineup, comparison: Comparison, lab: Lab) -> None:
+        self._model, self._lab = lineup.model, lab
+        pairs = zip(comparison.pairs, lineup.backends[1:], strict=True)
+        self._pair, second = min(pairs, key=lambda each: (WORST_FIRST.index(each[0].verdict), not each[0].flips))
+        self._backends = lineup.backends[0], second
+        self._place = 0 if self._pair.first.fault else 1
+        self._side: SideResult = (self._pair.first, self._pair.second)[self._place]
+        self._both_faulty = bool(self._pair.first.fault and self._pair.second.fault)
+        trusted = _UNFUSED if self._both_faulty else self._backends[1 - self._place].label
+        self.found = Location(comparison, (trusted, self._side.label), telling_sample(self._pair))
+
+    def _add(self, **fields: Any) -> None:
+        self.found = replace(self.found, **fields)
+
+    @contextmanager
+    def _step(self, what: str) -> Iterator[None]:
+        try:
+            with progress.task(f"Finding {what}"):
+                yield
+        except OutOfTime:
+            self.found.skipped.append(f"{what}, as the time budget ran out.")
+        except Exception as error:
+            # Taking a model apart runs its code in ways that its author never meant, so anything can be raised.
+            reason = str(error) if isinstance(error, SamebitsError) else f"{brief(error)}."
+            self.found.skipped.append(f"{what}: {reason}")
+
+    def run(self, source: Inputs) -> None:
+        if self._pair.verdict == "inconclusive":
+            self.found.skipped.append("everything, as the comparison is inconclusive.")
+        if self._pair.verdict in ("identical", "inconclusive"):
+            return
+        if self._both_faulty:
+            self.found.notes.append(f"Both backends are at fault. This is about {self._side.label}.")
+        with self._step("the cause"):
+            self._open(source)
+            self._explain()
+
+    def _subject(self, backend: Backend, call: Call) -> Subject:
+        if backend.options.get("dtype") == torch.int8 and "file" in backend.options:
+            raise CannotRun(f"{backend.label} is a quantised file, which cannot be run in parts.")
+        return Subject(backend, self._model, call, self._lab)
+
+    def _open(self, source: Inputs) -> None:
+        """Find a call on which the fault shows by itself."""
+        self._lab.check_time()
+        backend = self._backends[self._place]
+        self._lowered = self._side.evidence.lowered if self._side.evidence and "file" not in backend.options else None
+        for each in self._backends:
+            if "file" in each.options:
+                self.found.notes.append(f"A file cannot be run in parts, so a fresh export stands for {each.label}.")
+        calls, self._whole = source.calls_with(self.found.sample, backend.options), Outcome()
+        # A compiler makes shapes dynamic once they vary, and the fault may need that.
+        dynamic = [{"dynamic": True}] * ("dynamic" in backend.runner.accepts and "dynamic" not in backend.options)
+        for call, more in [(each, {}) for each in calls] + [(calls[-1], each) for each in dynamic]:
+            self._suspect = self._subject(replace(backend, options=backend.options | more), call)
+            if not self._side.fault:
+                break
+            self._whole = self._suspect.trial(self._suspect.whole)
+            if self._whole.fault or self._lowered:
+                break
+        else:
+            raise CannotRun(
+                "the fault does not show in one plain call of the model"
+                + (
+                    f": {self._whole.doubt}"
+                    if self._whole.doubt
+                    else ", so it needs your file, earlier calls or a KV cache."
+                )
+            )
+        self._call = call
+
+    def _explain(self) -> None:
+        suspect, hints, measurement = self._suspect, list[Visit](), None
+        other = self._backends[1 - self._place]
+        with self._step("the profile"):
+            pair = [self._subject(other, self._call)]
+            pair.insert(self._place, suspect)
+            measurement = measure(*pair)
+            self._add(profile=measurement.profile())
+            hints = [] if self._lowered else measurement.suspicious(suspect)
+        lead = None
+        if self._lowered:
+            stage, remedies = lowered_precision(suspect, self._lowered)
+            self._add(stage=stage)
+            self._fix(remedies, None)
+        else:
+            with self._step("the module"):
+                lead = self._find_module(hints)
+        if lead is not None:
+            self._follow(lead)
+        elif measurement is not None:
+            with self._step("the layers' shares"):
+                self._add(patching=patch(measurement))
+
+    def _trusted(self) -> Subject:
+        backend = self._backends[1 - self._place]
+        if (
+            self._both_faulty
+            or backend.runner.is_foreign(backend.options)
+            and "call" in backend.options
+            or "file" in backend.options
+        ):
+            backend = Backend(_UNFUSED, Eager, {"fastpath": False})
+            self._add(backends=(backend.label, self._side.label))
+        return self._subject(backend, self._call)
+
+    def _find_module(self, hints: list[Visit]) -> Lead | None:
+        best, faulty = None, bool(self._side.fault)
+        for lead in leads(self._suspect, hints, faulty):
+            best = best or lead
+            self._add(culprit=best.culprit)
+            with self._step("the operator"):
+                lead.find_operators()
+            if not faulty:
+                lead.culprit = replace(lead.culprit, doubt="on these inputs, the model's outputs stay within rounding.")
+            else:
+                self._add(culprit=best.culprit, operators=best.operators)
+                best = lead if lead.confirm(self._trusted()) else best
+            self._add(culprit=best.culprit, operators=best.operators)
+            if self.found.confirmed or not faulty:
+                break
+        return best
+
+    def _follow(self, lead: Lead) -> None:
+        suspect, part, remedies = self._suspect, lead.smallest, list[Remedy]()
+        if lead.no_operator:
+            self.found.skipped.append(f"the operator: {lead.no_operator}")
+        with self._step("smaller tensors"):
+            part = shrunk(suspect, part) if lead.taped else part
+        with self._step("the stage"):
+            stage, found = find_stage(suspect, part)
+            remedies += found
+            self._add(stage=stage)
+        if self._side.fault:
+            self._fix(remedies, lead)
+        with self._step("the script"):
+            self._add(script=write_script(suspect, part, lead.culprit.fault.kind == "crash"))
+
+    def _fix(self, remedies: Sequence[Remedy], lead: Lead | None) -> None:
+        with self._step("a fix"):
+            names, part = (lead.names, lead.module) if lead else ([], None)
+            self._add(fix=find_fix(self._suspect, remedies, names, part, self._whole.side))
+            if self.found.fix is None:
+                self.found.notes.append("No setting that was tried removes the fault from the whole model.")
+
+
+@contextmanager
+def _measured(
+    model: ModelLike, inputs: object, on: Iterable[BackendLike], layers: Sequence[str] | None, seed: int
+) -> Iterator[Measurement]:
+    with line_up(model, on, seed=seed) as lineup, closing(Lab(seed)) as lab:
+        if are_prompts(inputs):
+            calls = [prompts_call(lineup.model, read_prompts(inputs, None), lineup.backends[-1].options)]
+        else:
+            calls = list(itertools.islice(lineup.calls(inputs, None)[0], 2))
+        if len(calls) > 1 or len(lineup.backends) > 2 or any("file" in each.options for each in lineup.backends):
+            raise UsageError("A profile takes one call and two backends without file=: give those.")
+        lineup.check_input(calls[0])
+        first, second = (Subject(each, lineup.model, calls[0], lab) for each in lineup.backends)
+        yield measure(first, second, [layers] if isinstance(layers, str) else layers)
+
+
+def divergence_profile(
+    model: ModelLike,
+    inputs: object,
+    on: Iterable[BackendLike] = DEFAULT_BACKENDS,
+    *,
+    layers: Sequence[str] | None = None,
+    seed: int = 0,
+) -> Profile:
+    """For one call or a batch of prompts: the difference that each layer inherits and adds, also by dimension.
+
+    `layers` are names from `named_modules()`, in which `*` stands for any text.
+    """
+    with _measured(model, inputs, on, layers, seed) as measurement:
+        return measurement.profile()
+
+
+def activation_patching(
+    model: ModelLike,
+    inputs: object,
+    on: Iterable[BackendLike] = DEFAULT_BACKENDS,
+    *,
+    layers: Sequence[str] | None = None,
+    seed: int = 0,
+) -> Patching:
+    """Each layer's share of the difference in the logits. The arguments are those of `divergence_profile`."""
+    with _measured(model, inputs, on, layers, seed) as measurement:
+        return patch(measurement)

@@ -1,0 +1,233 @@
+"""What `locate` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from samebits.comparison.results import Comparison, Fault, Verdict
+from samebits.results import document, plain
+
+Kind = Literal["feed-forward", "attention", "norm", "embedding", "other"]
+
+
+def module_title(name: str) -> str:
+    return name or "the model's own forward"
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One call of one layer. Differences are the largest absolute ones in its first output."""
+
+    name: str
+    kind: Kind
+    scale: float
+    """The root mean square of that output on the first backend."""
+    inherited: float
+    """What the first backend's layer makes of the difference between the two backends' inputs."""
+    added: float
+    """Between the backends, when both get the second one's input."""
+    total: float
+    inherited_by_dimension: list[float]
+    added_by_dimension: list[float]
+    """For each channel of an image or a convolution, and otherwise along the last axis."""
+
+    def relative(self, difference: float) -> float:
+        return difference / (self.scale or 1.0)
+
+
+@dataclass(frozen=True)
+class Profile:
+    backends: tuple[str, str]
+    layers: list[Layer]
+    """In the order in which they run."""
+    difference: float
+    """The largest one in the model's outputs, while the layers were watched."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """A part of the final difference, measured along that difference. One that works against it is negative."""
+
+    name: str
+    kind: Kind
+    own: float
+    """From what the two backends compute differently on the same input."""
+    total: float
+    """From its rounding on each backend's own input, which also differs where the kernels are the same."""
+
+
+@dataclass(frozen=True)
+class Patching:
+    layers: list[Share]
+    kinds: list[Share]
+    unexplained_own: float
+    unexplained: float
+    """One minus the shares: code between the layers, and effects that do not add up."""
+
+
+@dataclass(frozen=True)
+class Line:
+    file: str
+    number: int
+    code: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}" + f": {self.code}" * bool(self.code)
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    module: str
+    line: Line | None
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The smallest part that shows a fault alone."""
+
+    module: str
+    fault: Fault
+    """What the part did when it ran alone."""
+    fused_with: list[str] = field(default_factory=list)
+    """Modules without which `module` is sound, or its children if the fault needs several of them."""
+    also: list[str] = field(default_factory=list)
+    """Other modules that show a fault alone, and that went to the trusted backend with it."""
+    rest_is_sound: bool | None = None
+    """Whether the model has no fault with only this part on the trusted backend. None if that did not run."""
+    doubt: str | None = None
+    """Why it is not confirmed."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    detail: str
+    setting: str | None = None
+    """The pass, optimiser or setting without which the part is sound."""
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A change with which the whole model ran without a fault."""
+
+    title: str
+    lines: str
+    cost: float | None
+    """The time of a call with the fix over the time without it. None where the model crashes without it."""
+
+
+@dataclass(frozen=True)
+class Location:
+    comparison: Comparison
+    backends: tuple[str, str]
+    """The trusted backend, then the one that was taken apart."""
+    sample: int
+    """The search ran on the call that holds this sample."""
+    profile: Profile | None = None
+    patching: Patching | None = None
+    culprit: Culprit | None = None
+    operators: list[Operator] = field(default_factory=list)
+    """The fewest that show the fault together, in the order in which they run."""
+    stage: Stage | None = None
+    fix: Fix | None = None
+    script: str | None = None
+    """A program that showed the fault in a fresh process, without samebits."""
+    builds: int = 0
+    """Compilations and exports, beyond those of the comparison."""
+    notes: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.comparison.verdict
+
+    @property
+    def flips(self) -> list[int]:
+        return self.comparison.flips
+
+    @property
+    def findings(self) -> set[str]:
+        return self.comparison.findings | ({"fault"} if self.culprit else set())
+
+    @property
+    def module(self) -> str | None:
+        """A name from `named_modules()`: the faulty one, or under rounding the one that adds most."""
+        if self.culprit:
+            return self.culprit.module
+        coarse = self.stage is not None and self.stage.name == "precision"
+        if self.profile is None or not (self.verdict == "rounding" or coarse):
+            return None
+        if self.patching and (top := max(self.patching.layers, key=lambda each: each.own)).own > 0:
+            return top.name
+        adding = [each for each in self.profile.layers if each.added]
+        return max(adding, key=lambda each: each.relative(each.added)).name if adding else None
+
+    @property
+    def confirmed(self) -> bool:
+        """The part alone shows the fault, and the model with only that part on the trusted backend does not."""
+        return bool(self.culprit and self.culprit.rest_is_sound)
+
+    @property
+    def summary(self) -> str:
+        trusted, suspect = self.backends
+        if (culprit := self.culprit) is not None:
+            where = module_title(culprit.module)
+            if culprit.fused_with:
+                inside = all(each.startswith(f"{culprit.module}.".lstrip(".")) for each in culprit.fused_with)
+                others = " and ".join(culprit.fused_with)
+                where += f", where {others} meet" if inside else f", together with {others}"
+            if culprit.also:
+                where += (
+                    f" (and {len(culprit.also)} more: {', '.join(culprit.also[:3])}{', ...' * bool(culprit.also[3:])})"
+                )
+            if self.confirmed:
+                return (
+                    f"Located in {where}. Confirmed both ways: that part alone shows the fault on {suspect}, "
+                    f"and the model with only that part on {trusted} does not."
+                )
+            return f"Not confirmed: {where} shows a fault alone on {suspect}, but {culprit.doubt}"
+        if self.module is not None:
+            return (
+                f"No single module is at fault. Of the layers, {module_title(self.module)} adds most to the difference."
+            )
+        if self.verdict == "identical":
+            return "There is no difference to locate."
+        return "Not located: " + (
+            "no layer adds a difference of its own."
+            if self.profile and not self.skipped and self.verdict == "rounding"
+            else "see the reasons below."
+        )
+
+    @property
+    def details(self) -> list[str]:
+        lines = [f"Alone, it has {self.culprit.fault.message}."] if self.culprit else []
+        lines += [f"Operator: {each.name}" + f" at {each.line}" * bool(each.line) for each in self.operators]
+        if self.stage:
+            lines.append(f"Stage: {self.stage.name}. {self.stage.detail}")
+        if self.fix:
+            cost = f" A call then takes {self.fix.cost:.2f} times as long." if self.fix.cost else ""
+            lines.append(f"Fix, verified on the whole model: {self.fix.title}.{cost}")
+        return lines
+
+    @property
+    def next_step(self) -> str:
+        if self.fix:
+            return "Paste the fix, and run samebits compare on all your inputs again."
+        if self.culprit:
+            return f"Rewrite that part, or serve it on {self.backends[0]}" + (
+                ", and attach the script to a bug report." if self.script else "."
+            )
+        return self.comparison.next_step
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.comparison.pairs), *self.explanation, f"Next: {self.next_step}"])
+
+    @property
+    def explanation(self) -> list[str]:
+        fix = [f"    {line}" for line in self.fix.lines.splitlines()] if self.fix else []
+        return [self.summary, *self.details, *fix, *self.notes, *(f"Skipped: {each}" for each in self.skipped)]
+
+    def to_dict(self) -> dict[str, Any]:
+        derived = ("verdict", "flips", "module", "confirmed", "summary", "next_step")
+        content = plain(self) | {name: getattr(self, name) for name in derived}
+        return document("locate", **content | {"comparison": self.comparison.to_dict()})
