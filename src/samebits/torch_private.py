@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -44,6 +45,16 @@ def set_buffer(module: torch.nn.Module, name: str, value: torch.Tensor) -> None:
 
 def dynamo_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+@contextmanager
+def onnx_log_on_stderr() -> Iterator[None]:
+    """The TorchScript exporter prints the whole graph when it fails, from C++."""
+    torch._C._jit_set_onnx_log_output_stream("stderr")
+    try:
+        yield
+    finally:
+        torch._C._jit_set_onnx_log_output_stream("stdout")
 
 
 def drop_hooks(module: torch.nn.Module) -> None:

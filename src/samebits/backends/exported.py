@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from samebits import ambient, trees
+from samebits import ambient, torch_private, trees
 from samebits.backends import options as parse
 from samebits.backends.options import Options, Parser
 from samebits.backends.runner import Runner
@@ -68,10 +68,12 @@ def input_names(call: Call) -> list[str]:
 
 def export_onnx(flat: Flat, example: tuple[Tensor, ...], file: Path, **options: Any) -> Any:
     """`torch.onnx.export`, without its chatter."""
-    log = logging.getLogger("torch.onnx")
+    log, passes = logging.getLogger("torch.onnx"), logging.getLogger("onnx_ir")
     with (
         warnings.catch_warnings(action="ignore"),
         ambient.setting(lambda: log.level, log.setLevel, logging.ERROR),
+        ambient.setting(lambda: passes.level, passes.setLevel, logging.ERROR),
+        torch_private.onnx_log_on_stderr(),
         contextlib.redirect_stdout(sys.stderr),
     ):
         return torch.onnx.export(flat, example, file, verbose=False, **options)

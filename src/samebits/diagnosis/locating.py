@@ -222,9 +222,10 @@ class _Search:
 
 
 @contextmanager
-def _measured(
-    model: ModelLike, inputs: object, on: Iterable[BackendLike], layers: Sequence[str] | None, seed: int
+def measured(
+    model: ModelLike, inputs: object, on: Iterable[BackendLike], layers: Sequence[str] | None = None, seed: int = 0
 ) -> Iterator[Measurement]:
+    """One watched run of each backend, from which both a profile and a patching can be made."""
     with line_up(model, on, seed=seed) as lineup, closing(Lab(seed)) as lab:
         if are_prompts(inputs):
             calls = [prompts_call(lineup.model, read_prompts(inputs, None), lineup.backends[-1].options)]
@@ -249,7 +250,7 @@ def divergence_profile(
 
     `layers` are names from `named_modules()`, in which `*` stands for any text.
     """
-    with _measured(model, inputs, on, layers, seed) as measurement:
+    with measured(model, inputs, on, layers, seed) as measurement:
         return measurement.profile()
 
 
@@ -262,5 +263,5 @@ def activation_patching(
     seed: int = 0,
 ) -> Patching:
     """Each layer's share of the difference in the logits. The arguments are those of `divergence_profile`."""
-    with _measured(model, inputs, on, layers, seed) as measurement:
+    with measured(model, inputs, on, layers, seed) as measurement:
         return patch(measurement)

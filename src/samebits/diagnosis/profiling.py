@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from samebits import floats
-from samebits.backends.side import Observation, Side
+from samebits.backends.side import Observation
 from samebits.diagnosis.layers import choose_layers, kind_of
 from samebits.diagnosis.results import Layer, Profile
 from samebits.diagnosis.tapping import Forward, flat, refilled, tapped
 from samebits.diagnosis.trials import Bundle, Part, Subject, bundled
 from samebits.diagnosis.visits import Visit
-from samebits.errors import CannotRun
+from samebits.errors import CannotRun, Crashed
 from samebits.inputs.call import Call
 
 _CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)
@@ -85,8 +85,11 @@ class Watch:
 
 
 def run_fully(subject: Subject, module: nn.Module, call: Call) -> Any:
-    side: Side = subject.open(module, call)
-    output = side.run(call)
+    side = subject.open(module, call)
+    try:
+        output = side.run(call)
+    except Crashed as error:
+        raise CannotRun(f"{subject.label} crashed on the watched model ({error}).") from None
     if (evidence := side.evidence()) and evidence.fallback:
         raise CannotRun(f"{subject.label} did not run the watched model: {evidence.fallback}")
     return output

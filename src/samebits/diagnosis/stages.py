@@ -144,10 +144,7 @@ def _onnxruntime(subject: Subject, trial: Trial) -> Finding:
         return Stage("ONNX Runtime optimiser", f"The part is sound without {setting}.", setting), [remedy]
     if trial({"opt": "off", "optimize": False}).clean:
         remedy = Remedy("export without optimising", _EXPORT.format("optimize=False"), {"optimize": False})
-        return Stage("ONNX export", "The exporter's own optimiser makes it.", "optimize=False"), [
-            remedy,
-            _OTHER_EXPORTER,
-        ]
+        return Stage("ONNX export", "The exporter's own optimiser makes it.", "optimize=False"), [remedy]
     outcome = trial({"optimize": False, "provider": "reference"})
     if outcome.clean:
         stage = Stage("ONNX Runtime kernel", "ONNX's reference evaluator gets the same graph right.")
@@ -157,7 +154,7 @@ def _onnxruntime(subject: Subject, trial: Trial) -> Finding:
         stage = Stage(
             "ONNX export or ONNX Runtime kernel", "No optimiser makes it, and the reference evaluator failed."
         )
-    return stage, [_OTHER_EXPORTER]
+    return stage, [_OTHER_EXPORTER] if trial(_OTHER_EXPORTER.options).clean else []
 
 
 def _openvino(subject: Subject, trial: Trial) -> Finding:
