@@ -1,7 +1,7 @@
 """Bury each fault of a file of cases in a healthy model: python benchmarks/locate_cases.py CASES.py [NAME_PART...]
 
 The file is that of benchmarks/cases.py. The case becomes a child of one of 20 residual blocks, drawn by its name. Its
-arguments are the model's own, and its outputs are added to the stream of the blocks, so a fault passes through the rest.
+arguments are the model's own, and its outputs are added to the stream of the blocks, so a fault reaches the end.
 """
 
 import inspect

@@ -75,14 +75,17 @@ def depth():
 def profile():
     start = time.perf_counter()
     import samebits as sb
-    from samebits.diagnosis.locating import measured
+    from samebits.diagnosis.measuring import measured
     from samebits.diagnosis.patching import patch
 
     model = sb.load_model("hf:HuggingFaceTB/SmolLM2-135M-Instruct")
     with measured(model, [PROMPT], ["eager:dtype=f32", "inductor:dtype=f32"]) as measurement:
         layers = measurement.profile().layers
         print(f"profile of {len(layers)} layers on {measurement.first.subject.call.describe()}", end=" ")
-        print(f"in {time.perf_counter() - start:.0f} s; logits differ by {measurement.profile().difference:.2g}", flush=True)
+        print(
+            f"in {time.perf_counter() - start:.0f} s; logits differ by {measurement.profile().difference:.2g}",
+            flush=True,
+        )
         found = patch(measurement)
     for each in found.kinds:
         print(f"{each.kind}: {each.own:.1%} on the same input, {each.total:.1%} on each backend's own")

@@ -75,8 +75,13 @@ def inductor_settings(mode: str | None) -> dict[str, Any]:
     """The plain settings of Inductor that this process or `mode` has changed."""
     from torch._inductor import config, list_mode_options
 
-    changed = config._get_dict(skip_default=True)  # type: ignore[attr-defined]
-    plain = {name: value for name, value in changed.items() if isinstance(value, bool | int | float | str)}
+    changed = {name: getattr(config, name) for name in config._get_dict(skip_default=True)}  # type: ignore[attr-defined]
+    plain = {
+        name: value
+        for name, value in changed.items()
+        # A setting that was once patched counts as set, even though it is back at its default.
+        if isinstance(value, bool | int | float | str) and value != config._config[name].default  # type: ignore[attr-defined]
+    }
     return plain | list_mode_options(mode or "default")
 
 

@@ -19,6 +19,8 @@ def locate(
     budget: Annotated[
         float | None, typer.Option(min=0, metavar="SECONDS", help="Time to spend after the verdict.")
     ] = None,
+    new_tokens: arg.NewTokens = 16,
+    decode: arg.Decode = "0",
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
@@ -36,6 +38,8 @@ def locate(
             inputs,
             on,
             answer=answer,
+            new_tokens=new_tokens,
+            decode=decode,
             limit=limit,
             seed=seed,
             budget=budget,
@@ -44,5 +48,6 @@ def locate(
             on_verdict=output.comparison,
         )
     output.location(result)
+    output.skipped(result.skipped)
     output.save_script(result)
     output.finish(result)

@@ -89,6 +89,5 @@ def exit_code(result: Reported, fail_on: Collection[str]) -> int:
     parts = comparison.pairs if isinstance(comparison, Comparison) else [comparison]
     if "fault" not in found and any(part.verdict == "inconclusive" for part in parts):
         return 2
-    if isinstance(result, Audit) and "chimeras" in fail_on and result.skipped and not found:
-        return 2
-    return int(bool(found))
+    unsearched = isinstance(result, Audit) and "chimeras" in fail_on and len(result.searches) < len(parts)
+    return 1 if found else 2 if unsearched or (isinstance(result, Location) and result.unanswered) else 0

@@ -29,19 +29,23 @@ class Inputs:
         self._lineup, self._limit = lineup, limit
         self._prompts = read_prompts(inputs, limit) if are_prompts(inputs) else None
         self._kept: list[Call] | None = None
-        self.given = inputs
+        self.given, self._read = inputs, 0
         if self._prompts is None and not isinstance(inputs, str | os.PathLike):
             self._kept = []
             self.given = self._keeping(lineup.calls(inputs, limit)[0], self._kept)
 
-    @staticmethod
-    def _keeping(calls: Iterator[Call], kept: list[Call]) -> Iterator[Call]:
+    def _keeping(self, calls: Iterator[Call], kept: list[Call]) -> Iterator[Call]:
         size = 0
         for call in calls:
+            self._read += 1
             if size <= MOST_KEPT:
                 kept.append(call)
                 size += sum(each.numel() * each.element_size() for each in call.tensors.values())
             yield call
+
+    def is_only(self, call: Call) -> bool:
+        """Whether the comparison ran on this very call and no other."""
+        return self._kept == [call] and self._read == 1
 
     def calls_with(self, sample: int, options: Options) -> list[Call]:
         """Calls that hold the sample, the cheapest first. The last one is what a backend with these options got."""

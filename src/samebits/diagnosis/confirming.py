@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from samebits import floats, trees
-from samebits.diagnosis.tapping import Forward, changed, flat, refilled, tapped
+from samebits import floats
+from samebits.diagnosis.tapping import Forward, changed, flat, like, refilled, tapped
 from samebits.diagnosis.trials import Bundle, Outcome, Subject, bundled, member
 from samebits.diagnosis.visits import Visit
 from samebits.errors import CannotRun, Crashed
-from samebits.inputs.call import Call
+
+_OTHER_MODULES = "the backends do not call the same modules."
 
 
 def _state(module: nn.Module, args: Any, kwargs: Any) -> list[Tensor]:
@@ -87,23 +88,24 @@ def without(suspect: Subject, trusted: Subject, names: Collection[str]) -> Outco
     """Judge the whole model on `suspect`, with every call of the named modules on `trusted`."""
     if "" in names:
         return trusted.trial(trusted.whole)
-    visits = _outermost(suspect.root, names)
-    parts = [suspect.part(visit) for visit in visits]
-    modules = [_Answering(part.truth or part.module, visit.written) for part, visit in zip(parts, visits, strict=True)]
-    asked = bundled([visit.call for visit in visits])
+    visits, twins = _outermost(suspect.root, names), _outermost(trusted.root, names)
+    if [each.name for each in visits] != [each.name for each in twins]:
+        return Outcome(doubt=_OTHER_MODULES)
+    modules = [_Answering(trusted.part(twin).module, visit.written) for twin, visit in zip(twins, visits, strict=True)]
+    asked, hollow = bundled([twin.call for twin in twins]), None
     try:
-        answering, hollow = trusted.open(Bundle(modules), asked), None
+        answering = trusted.open(Bundle(modules), asked)
         # Each round settles at least one more of the calls.
         for _ in range(len(visits) + 2):
-            call = bundled([suspect.call], answering.observe(asked).output)
+            answers = zip(visits, answering.observe(asked).output, strict=True)
+            given = [(refilled(output, like(visit.outputs, flat(output))), left) for visit, (output, left) in answers]
+            call = bundled([suspect.call], given)
             hollow = hollow or suspect.open(_Hollow(suspect.served, visits), call)
             observation = hollow.observe(call)
             if len(observation.output[1]) != len(visits):
-                return Outcome(doubt=f"{suspect.label} calls other modules than eager PyTorch does.")
-            given = zip(visits, observation.output[1], strict=True)
-            earlier = asked
-            asked = bundled([Call(*refilled((visit.call.args, visit.call.kwargs), each)) for visit, each in given])
-            if all(map(floats.same_bits, trees.tensors(earlier.args).values(), trees.tensors(asked.args).values())):
+                return Outcome(doubt=_OTHER_MODULES)
+            earlier, asked = asked, bundled(list(map(Visit.call_on, twins, observation.output[1])))
+            if all(map(floats.same_bits, earlier.tensors.values(), asked.tensors.values())):
                 break
     except (CannotRun, Crashed) as error:
         return suspect.failure(error)

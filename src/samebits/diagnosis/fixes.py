@@ -1,10 +1,11 @@
 """Try fixes on the whole model, smallest first, and time the one that works."""
 
 import copy
+import itertools
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from samebits import floats, torch_private
 from samebits.backends.compiled import Inductor
 from samebits.backends.options import Options
 from samebits.backends.side import Side
-from samebits.diagnosis.results import Fix
+from samebits.diagnosis.results import Fix, listed
 from samebits.diagnosis.stages import Remedy
-from samebits.diagnosis.trials import Outcome, Part, Subject
+from samebits.diagnosis.trials import Outcome, OutOfTime, Part, Subject
 from samebits.errors import CannotRun, Crashed
 from samebits.inputs.call import Call
 
@@ -36,14 +37,11 @@ for name in {names!r}:
 
 
 def _edits(subject: Subject, names: list[str], part: Part | None) -> Iterator[Remedy]:
-    what = ", ".join(names[:3]) + ", ..." * bool(names[3:])
+    what = listed(names)
     if part is not None and floats.epsilon(subject.working) > floats.epsilon(torch.float32):
-        lines = {
-            each: _WIDEN.format(names=list(each), own=subject.working, wide=torch.float32)
-            for each in (("",), (*names,))
-        }
-        if _trial(subject, part, Remedy("", lines["",], {}, True)).clean:
-            yield Remedy(f"run {what or 'the model'} in float32", lines[(*names,)], {}, True)
+        widen = partial(_WIDEN.format, own=subject.working, wide=torch.float32)
+        if _trial(subject, part, Remedy("", widen(names=[""]), {}, True)).clean:
+            yield Remedy(f"run {what} in float32", widen(names=names), {}, True)
     if issubclass(subject.runner, Inductor) and names and "" not in names:
         yield Remedy(f"keep {what} eager", _KEEP_EAGER.format(names=names), {"partial": True}, True)
 
@@ -63,30 +61,29 @@ def _trial(subject: Subject, part: Part, remedy: Remedy) -> Outcome:
     return edited.trial(part, remedy.options)
 
 
-def _seconds(side: Side | None, call: Call) -> float | None:
+def _seconds(side: Side, call: Call) -> float:
+    side.run(call)
     times: list[float] = []
-    with suppress(CannotRun, Crashed):
-        while side is not None and (len(times) < 3 or (sum(times) < _SECONDS_OF_TIMING and len(times) < 200)):
-            start = time.perf_counter()
-            side.run(call)
-            times.append(time.perf_counter() - start)
-    return statistics.median(times) if times else None
+    while len(times) < 3 or sum(times) < _SECONDS_OF_TIMING:
+        start = time.perf_counter()
+        side.run(call)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
 
 
-def find_fix(
-    subject: Subject, remedies: Sequence[Remedy], names: list[str], part: Part | None, unfixed: Side | None
-) -> Fix | None:
-    """`part` is the module that shows the fault, `names` all that do, and `unfixed` the faulty whole model."""
-    for remedy in (*remedies, *_edits(subject, names, part)):
+def _cost(subject: Subject, fixed: Side) -> float | None:
+    try:
+        return _seconds(fixed, subject.call) / _seconds(subject.open(subject.served, subject.call), subject.call)
+    except (CannotRun, Crashed, OutOfTime):
+        return None
+
+
+def find_fix(subject: Subject, remedies: Sequence[Remedy], names: list[str], part: Part | None) -> Fix | None:
+    """`part` is the module that shows the fault, and `names` are all that do."""
+    for remedy in itertools.chain(remedies, _edits(subject, names, part)):
         try:
-            if not (outcome := _trial(subject, subject.whole, remedy)).clean:
-                continue
-            after = _seconds(outcome.side, subject.call)
-            # A child process holds one model at a time.
-            before = _seconds(
-                subject.open(subject.served, subject.call) if unfixed is outcome.side else unfixed, subject.call
-            )
-            return Fix(remedy.title, remedy.lines, after / before if after and before else None)
+            if (outcome := _trial(subject, subject.whole, remedy)).clean and outcome.side:
+                return Fix(remedy.title, remedy.lines, _cost(subject, outcome.side))
         finally:
             if remedy.options.get("partial"):
                 torch_private.forget_compiled(subject.served)

@@ -8,12 +8,12 @@ from samebits.diagnosis.confirming import without
 from samebits.diagnosis.operators import fewest_steps, fused_operators
 from samebits.diagnosis.results import Culprit, Operator
 from samebits.diagnosis.tape import Step, record
-from samebits.diagnosis.trials import Part, Subject
+from samebits.diagnosis.trials import Subject
 from samebits.diagnosis.visits import Visit
 from samebits.errors import CannotRun
 
 _MOST_TRIED = 3
-_OUT_OF_TIME = "the time budget ran out before the rest of the model was tried without it."
+_UNTRIED = "the rest of the model was not tried without it."
 
 
 class Lead:
@@ -94,7 +94,7 @@ def leads(suspect: Subject, hints: list[Visit], whole_is_faulty: bool) -> Iterat
         for visits in (*list(kinds.values())[:_MOST_TRIED], found):
             if visits and visits not in tried:
                 tried.append(visits)
-                first: Part = suspect.part(visits[0]) if visits[0].name else suspect.whole
+                first = suspect.part(visits[0]) if visits[0].name else suspect.whole
                 if fault := suspect.trial(first).fault:
                     also = [name for name in dict.fromkeys(each.name for each in visits) if name != visits[0].name]
-                    yield Lead(suspect, visits, Culprit(visits[0].name, fault, also=also, doubt=_OUT_OF_TIME))
+                    yield Lead(suspect, visits, Culprit(visits[0].name, fault, also=also, doubt=_UNTRIED))

@@ -33,7 +33,7 @@ def choose_layers(model: nn.Module, root: Visit, patterns: Sequence[str] | None 
 
     def is_layer(visit: Visit, depth: int) -> bool:
         if patterns is not None:
-            return any(fnmatch.fnmatchcase(visit.name, each) for each in patterns)
+            return visit.name in patterns or any(fnmatch.fnmatchcase(visit.name, each) for each in patterns)
         module = model.get_submodule(visit.name)
         # On its fast path, an encoder layer calls none of its children.
         whole = isinstance(module, nn.TransformerEncoderLayer) or kind_of(visit.name, module) != "other"

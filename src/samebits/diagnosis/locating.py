@@ -1,6 +1,5 @@
-"""`locate`, `divergence_profile` and `activation_patching`."""
+"""`locate`."""
 
-import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,30 +7,28 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from samebits import progress
 from samebits.backends.backend import Backend, BackendLike
 from samebits.backends.eager import Eager
+from samebits.backends.exported import Exported
 from samebits.backends.lineup import TIMEOUT, Lineup, line_up
 from samebits.comparison.answers import AnswerLike, parse_answer
 from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs
 from samebits.comparison.prompted import Generation
 from samebits.comparison.results import WORST_FIRST, Comparison, SideResult
-from samebits.diagnosis.choosing import Inputs, prompts_call, telling_sample
+from samebits.diagnosis.choosing import Inputs, telling_sample
 from samebits.diagnosis.fixes import find_fix
 from samebits.diagnosis.inquiry import Lead, leads
 from samebits.diagnosis.patching import patch
-from samebits.diagnosis.profiling import Measurement, measure
-from samebits.diagnosis.results import Location, Patching, Profile
+from samebits.diagnosis.profiling import measure
+from samebits.diagnosis.results import Location
 from samebits.diagnosis.scripts import write_script
 from samebits.diagnosis.shrinking import shrunk
 from samebits.diagnosis.stages import Remedy, find_stage, lowered_precision
 from samebits.diagnosis.trials import Lab, Outcome, OutOfTime, Subject
 from samebits.diagnosis.visits import Visit
-from samebits.errors import CannotRun, SamebitsError, UsageError, brief
+from samebits.errors import CannotRun, SamebitsError, brief
 from samebits.inputs.call import Call
-from samebits.inputs.prompts import are_prompts, read_prompts
 from samebits.models.loading import ModelLike
 
 _UNFUSED = "eager:fastpath=off"
@@ -45,6 +42,8 @@ def locate(
     answer: AnswerLike = "auto",
     limit: int | None = None,
     seed: int = 0,
+    new_tokens: int = 16,
+    decode: int | str = 0,
     budget: float | None = None,
     isolate: bool = False,
     timeout: float = TIMEOUT,
@@ -54,9 +53,10 @@ def locate(
 
     After `budget` seconds past the comparison, no further compilation starts, and the result lists what is missing.
     """
+    parsed, generation = parse_answer(answer), Generation(new_tokens, decode)
     with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:
         source = Inputs(lineup, inputs, limit)
-        comparison = compare_inputs(lineup, source.given, limit, parse_answer(answer), Generation(decode=0), seed)
+        comparison = compare_inputs(lineup, source.given, limit, parsed, generation, seed)
         if on_verdict is not None:
             on_verdict(comparison)
         return locate_compared(lineup, comparison, source, seed, math.inf if budget is None else budget, isolate)
@@ -113,8 +113,6 @@ class _Search:
             self._explain()
 
     def _subject(self, backend: Backend, call: Call) -> Subject:
-        if backend.options.get("dtype") == torch.int8 and "file" in backend.options:
-            raise CannotRun(f"{backend.label} is a quantised file, which cannot be run in parts.")
         return Subject(backend, self._model, call, self._lab)
 
     def _open(self, source: Inputs) -> None:
@@ -123,28 +121,20 @@ class _Search:
         backend = self._backends[self._place]
         self._lowered = self._side.evidence.lowered if self._side.evidence and "file" not in backend.options else None
         for each in self._backends:
-            if "file" in each.options:
+            if issubclass(each.runner, Exported) and "file" in each.options:
                 self.found.notes.append(f"A file cannot be run in parts, so a fresh export stands for {each.label}.")
-        calls, self._whole = source.calls_with(self.found.sample, backend.options), Outcome()
+        calls, outcome = source.calls_with(self.found.sample, backend.options), Outcome()
         # A compiler makes shapes dynamic once they vary, and the fault may need that.
         dynamic = [{"dynamic": True}] * ("dynamic" in backend.runner.accepts and "dynamic" not in backend.options)
         for call, more in [(each, {}) for each in calls] + [(calls[-1], each) for each in dynamic]:
-            self._suspect = self._subject(replace(backend, options=backend.options | more), call)
-            if not self._side.fault:
-                break
-            self._whole = self._suspect.trial(self._suspect.whole)
-            if self._whole.fault or self._lowered:
-                break
-        else:
-            raise CannotRun(
-                "the fault does not show in one plain call of the model"
-                + (
-                    f": {self._whole.doubt}"
-                    if self._whole.doubt
-                    else ", so it needs your file, earlier calls or a KV cache."
-                )
-            )
-        self._call = call
+            self._call, self._suspect = call, self._subject(replace(backend, options=backend.options | more), call)
+            known = source.is_only(call) and "file" not in backend.options
+            if known or self._lowered or not self._side.fault:
+                return
+            if (outcome := self._suspect.trial(self._suspect.whole)).fault:
+                return
+        reason = outcome.doubt or "it needs your file, earlier calls or a KV cache."
+        raise CannotRun(f"the fault does not show in one plain call of the model: {reason}")
 
     def _explain(self) -> None:
         suspect, hints, measurement = self._suspect, list[Visit](), None
@@ -171,12 +161,7 @@ class _Search:
 
     def _trusted(self) -> Subject:
         backend = self._backends[1 - self._place]
-        if (
-            self._both_faulty
-            or backend.runner.is_foreign(backend.options)
-            and "call" in backend.options
-            or "file" in backend.options
-        ):
+        if self._both_faulty or backend.options.keys() & {"call", "file"}:
             backend = Backend(_UNFUSED, Eager, {"fastpath": False})
             self._add(backends=(backend.label, self._side.label))
         return self._subject(backend, self._call)
@@ -185,17 +170,18 @@ class _Search:
         best, faulty = None, bool(self._side.fault)
         for lead in leads(self._suspect, hints, faulty):
             best = best or lead
-            self._add(culprit=best.culprit)
-            with self._step("the operator"):
-                lead.find_operators()
-            if not faulty:
-                lead.culprit = replace(lead.culprit, doubt="on these inputs, the model's outputs stay within rounding.")
-            else:
+            try:
+                with self._step("the operator"):
+                    lead.find_operators()
+                if not faulty:
+                    lead.culprit = replace(lead.culprit, doubt="on these inputs, the outputs stay within rounding.")
+                if not faulty or lead.confirm(self._trusted()):
+                    best = lead
+                    break
+            finally:
                 self._add(culprit=best.culprit, operators=best.operators)
-                best = lead if lead.confirm(self._trusted()) else best
-            self._add(culprit=best.culprit, operators=best.operators)
-            if self.found.confirmed or not faulty:
-                break
+        if faulty and best is None:
+            raise CannotRun("no part showed the fault again, not even the whole model.")
         return best
 
     def _follow(self, lead: Lead) -> None:
@@ -216,52 +202,6 @@ class _Search:
     def _fix(self, remedies: Sequence[Remedy], lead: Lead | None) -> None:
         with self._step("a fix"):
             names, part = (lead.names, lead.module) if lead else ([], None)
-            self._add(fix=find_fix(self._suspect, remedies, names, part, self._whole.side))
+            self._add(fix=find_fix(self._suspect, remedies, names, part))
             if self.found.fix is None:
                 self.found.notes.append("No setting that was tried removes the fault from the whole model.")
-
-
-@contextmanager
-def measured(
-    model: ModelLike, inputs: object, on: Iterable[BackendLike], layers: Sequence[str] | None = None, seed: int = 0
-) -> Iterator[Measurement]:
-    """One watched run of each backend, from which both a profile and a patching can be made."""
-    with line_up(model, on, seed=seed) as lineup, closing(Lab(seed)) as lab:
-        if are_prompts(inputs):
-            calls = [prompts_call(lineup.model, read_prompts(inputs, None), lineup.backends[-1].options)]
-        else:
-            calls = list(itertools.islice(lineup.calls(inputs, None)[0], 2))
-        if len(calls) > 1 or len(lineup.backends) > 2 or any("file" in each.options for each in lineup.backends):
-            raise UsageError("A profile takes one call and two backends without file=: give those.")
-        lineup.check_input(calls[0])
-        first, second = (Subject(each, lineup.model, calls[0], lab) for each in lineup.backends)
-        yield measure(first, second, [layers] if isinstance(layers, str) else layers)
-
-
-def divergence_profile(
-    model: ModelLike,
-    inputs: object,
-    on: Iterable[BackendLike] = DEFAULT_BACKENDS,
-    *,
-    layers: Sequence[str] | None = None,
-    seed: int = 0,
-) -> Profile:
-    """For one call or a batch of prompts: the difference that each layer inherits and adds, also by dimension.
-
-    `layers` are names from `named_modules()`, in which `*` stands for any text.
-    """
-    with measured(model, inputs, on, layers, seed) as measurement:
-        return measurement.profile()
-
-
-def activation_patching(
-    model: ModelLike,
-    inputs: object,
-    on: Iterable[BackendLike] = DEFAULT_BACKENDS,
-    *,
-    layers: Sequence[str] | None = None,
-    seed: int = 0,
-) -> Patching:
-    """Each layer's share of the difference in the logits. The arguments are those of `divergence_profile`."""
-    with measured(model, inputs, on, layers, seed) as measurement:
-        return patch(measurement)

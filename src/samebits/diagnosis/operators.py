@@ -1,5 +1,6 @@
 """From a faulty module to the fewest operators that still show the fault."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -34,18 +35,26 @@ def _smaller(steps: list[Step]) -> Iterator[list[list[Step]]]:
 
 def fewest_steps(subject: Subject, tape: Tape) -> list[Step] | None:
     """None if the recorded operators do not show the fault, which then lies in how the Python code is run."""
-    found = [tape.steps]
-    while True:
-        for candidates in _smaller(found[-1]):
+
+    def shows(steps: list[Step]) -> bool:
+        return bool(steps and subject.trial(tape.fragment(steps)).fault)
+
+    def narrower(rounds: Iterator[list[list[Step]]]) -> list[Step] | None:
+        for candidates in rounds:
             if places := subject.faulty([tape.fragment(each) for each in candidates], most=1):
-                found.append(candidates[places[0]])
-                break
-            if len(found) == 1 and not subject.trial(tape.fragment(tape.steps)).fault:
-                return None
-            found += found[-1:] * (len(found) == 1)
-        else:
-            # Candidates ran side by side, so the answer must show the fault once more by itself.
-            return next((each for each in reversed(found) if each and subject.trial(tape.fragment(each)).fault), None)
+                return candidates[places[0]]
+        return None
+
+    # The whole tape costs as much to compile as the module, so it is tried only if the first round finds nothing.
+    first = narrower(itertools.islice(_smaller(tape.steps), 1))
+    if first is None and not shows(tape.steps):
+        return None
+    found = [first or narrower(itertools.islice(_smaller(tape.steps), 1, None))]
+    while found[-1]:
+        found.append(narrower(_smaller(found[-1])))
+    # Candidates ran side by side, so the answer must show the fault once more by itself.
+    whole = tape.steps if first is None else None
+    return next((each for each in reversed(found) if each and shows(each)), whole)
 
 
 class _Log(OperatorMode):

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from samebits import floats, progress
 from samebits.diagnosis.layers import kind_of
-from samebits.diagnosis.profiling import Measurement
+from samebits.diagnosis.profiling import Measurement, flattened
 from samebits.diagnosis.results import Kind, Patching, Share
 from samebits.diagnosis.tapping import Forward, changed, flat, tapped
 from samebits.diagnosis.visits import run_plainly
 from samebits.errors import CannotRun
 from samebits.models.copying import private_copy
+from samebits.models.effects import Buffers
 
 _PATCH_SIZE = 1e-3
 """Relative to the layer's output: far above float32's rounding, and small enough for the model to be linear."""
@@ -60,16 +61,16 @@ def patch(measurement: Measurement) -> Patching:
         raise CannotRun("the difference in the watched outputs is zero or not finite.")
     wide = torch.float32 if floats.epsilon(subject.working) > floats.epsilon(torch.float32) else None
     patcher, call = _Patcher(), subject.call.to(wide)
+    base = private_copy(subject.served, wide) if wide else subject.served
+    model = tapped(base, patcher, {visit.name for visit in first.visits})
+    buffers = Buffers(model)
 
     def run(place: int, patches: list[Tensor]) -> Tensor:
         subject.lab.check_time()
+        buffers.restore()
         patcher.count, patcher.place, patcher.patch = 0, place, patches
-        model = tapped(base, patcher, {visit.name for visit in first.visits}) if stateful or not models else models[0]
-        models[:] = [model]
-        return flat(run_plainly(model, call))[output].cpu()
+        return flat(run_plainly(model, call))[output].to("cpu", copy=True)
 
-    base, models = private_copy(subject.served, wide) if wide else subject.served, list[nn.Module]()
-    stateful = any(place >= len(visit.inputs) for visit in subject.root.walk() for place in visit.written)
     plain = run(-1, [])
 
     def share(place: int, patches: list[Tensor]) -> float:
@@ -82,8 +83,8 @@ def patch(measurement: Measurement) -> Patching:
     shares = []
     with progress.task("Patching", len(first.visits)) as advance:
         for place, visit in enumerate(first.visits):
-            reference = subject.reference(first.layer(place))
-            exact = (reference.truth(first.call(place, each.inputs[place])).outputs for each in (second, first))
+            reference = subject.reference(flattened(subject, visit))
+            exact = (reference.truth(visit.call_on(each.inputs[place])).outputs for each in (second, first))
             passed_on = _minus(*(list(each.values()) for each in exact))
             own = _minus(second.outputs[place], measurement.crossed[place])
             made = _minus(_minus(second.outputs[place], first.outputs[place]), passed_on)

@@ -11,7 +11,7 @@ from samebits import floats
 from samebits.backends.side import Observation
 from samebits.diagnosis.layers import choose_layers, kind_of
 from samebits.diagnosis.results import Layer, Profile
-from samebits.diagnosis.tapping import Forward, flat, refilled, tapped
+from samebits.diagnosis.tapping import Forward, flat, tapped
 from samebits.diagnosis.trials import Bundle, Part, Subject, bundled
 from samebits.diagnosis.visits import Visit
 from samebits.errors import CannotRun, Crashed
@@ -66,6 +66,10 @@ class Flattened(nn.Module):
         return flat(self.inner(*args, **kwargs))
 
 
+def flattened(subject: Subject, visit: Visit) -> nn.Module:
+    return Flattened(subject.part(visit).module)
+
+
 @dataclass(frozen=True)
 class Watch:
     """One backend's run of the whole model, with what went into each layer and came out."""
@@ -75,13 +79,6 @@ class Watch:
     inputs: list[list[Tensor]]
     outputs: list[list[Tensor]]
     result: list[Tensor]
-
-    def call(self, place: int, inputs: list[Tensor]) -> Call:
-        recorded = self.visits[place].call
-        return Call(*refilled((recorded.args, recorded.kwargs), inputs))
-
-    def layer(self, place: int) -> nn.Module:
-        return Flattened(self.subject.part(self.visits[place]).module)
 
 
 def run_fully(subject: Subject, module: nn.Module, call: Call) -> Any:
@@ -157,7 +154,7 @@ class Measurement:
                 continue
             subject.lab.check_time()
             part = subject.part(visit)
-            part = Part(Flattened(part.truth or part.module), watched.call(place, watched.inputs[place]))
+            part = Part(Flattened(part.truth or part.module), visit.call_on(watched.inputs[place]))
             if subject.judge(part, Observation(watched.outputs[place]), writes_inputs=False).fault:
                 found.append(visit)
         return found
@@ -174,6 +171,5 @@ def measure(first: Subject, second: Subject, patterns: Sequence[str] | None = No
     if [visit.name for visit in others] != names:
         raise CannotRun(f"{first.label} and {second.label} do not run the same modules.")
     one, other = watch(first, visits), watch(second, others)
-    places = range(len(visits))
-    calls = bundled([one.call(place, other.inputs[place]) for place in places])
-    return Measurement(one, other, run_fully(first, Bundle([one.layer(place) for place in places]), calls))
+    calls = bundled([visit.call_on(inputs) for visit, inputs in zip(visits, other.inputs, strict=True)])
+    return Measurement(one, other, run_fully(first, Bundle([flattened(first, visit) for visit in visits]), calls))

@@ -13,6 +13,10 @@ def module_title(name: str) -> str:
     return name or "the model's own forward"
 
 
+def listed(names: list[str]) -> str:
+    return ", ".join(map(module_title, names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
 @dataclass(frozen=True)
 class Layer:
     """One call of one layer. Differences are the largest absolute ones in its first output."""
@@ -97,6 +101,13 @@ class Culprit:
     doubt: str | None = None
     """Why it is not confirmed."""
 
+    def __str__(self) -> str:
+        text, others = module_title(self.module), " and ".join(self.fused_with)
+        if others:
+            inside = all(each.startswith(f"{self.module}.".lstrip(".")) for each in self.fused_with)
+            text += f" (where {others} meet)" if inside else f" (together with {others})"
+        return text + f" (and also {listed(self.also)})" * bool(self.also)
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -113,7 +124,7 @@ class Fix:
     title: str
     lines: str
     cost: float | None
-    """The time of a call with the fix over the time without it. None where the model crashes without it."""
+    """The time of a call with the fix over the time without it. None if it crashes without it, or time ran out."""
 
 
 @dataclass(frozen=True)
@@ -168,35 +179,27 @@ class Location:
         return bool(self.culprit and self.culprit.rest_is_sound)
 
     @property
+    def unanswered(self) -> bool:
+        """The backends differ, and they could not be taken apart."""
+        return self.verdict != "identical" and not (self.culprit or self.profile)
+
+    @property
     def summary(self) -> str:
         trusted, suspect = self.backends
-        if (culprit := self.culprit) is not None:
-            where = module_title(culprit.module)
-            if culprit.fused_with:
-                inside = all(each.startswith(f"{culprit.module}.".lstrip(".")) for each in culprit.fused_with)
-                others = " and ".join(culprit.fused_with)
-                where += f", where {others} meet" if inside else f", together with {others}"
-            if culprit.also:
-                where += (
-                    f" (and {len(culprit.also)} more: {', '.join(culprit.also[:3])}{', ...' * bool(culprit.also[3:])})"
-                )
-            if self.confirmed:
-                return (
-                    f"Located in {where}. Confirmed both ways: that part alone shows the fault on {suspect}, "
-                    f"and the model with only that part on {trusted} does not."
-                )
-            return f"Not confirmed: {where} shows a fault alone on {suspect}, but {culprit.doubt}"
-        if self.module is not None:
+        if self.culprit and self.confirmed:
             return (
-                f"No single module is at fault. Of the layers, {module_title(self.module)} adds most to the difference."
+                f"Located in {self.culprit}. Confirmed both ways: that part alone shows the fault on {suspect}, "
+                f"and the model with only that part on {trusted} does not."
             )
+        if self.culprit:
+            return f"Not confirmed: {self.culprit} shows a fault alone on {suspect}, but {self.culprit.doubt}"
+        if self.module is not None:
+            return f"No module was found at fault. The layer that adds most is {module_title(self.module)}."
         if self.verdict == "identical":
             return "There is no difference to locate."
-        return "Not located: " + (
-            "no layer adds a difference of its own."
-            if self.profile and not self.skipped and self.verdict == "rounding"
-            else "see the reasons below."
-        )
+        if self.verdict == "rounding" and self.profile:
+            return "No layer adds a difference: it comes from the code between them, or from fusing them."
+        return "Not located."
 
     @property
     def details(self) -> list[str]:
@@ -220,12 +223,13 @@ class Location:
         return self.comparison.next_step
 
     def __str__(self) -> str:
-        return "\n".join([*map(str, self.comparison.pairs), *self.explanation, f"Next: {self.next_step}"])
+        skipped = [f"Skipped: {each}" for each in self.skipped]
+        return "\n".join([*map(str, self.comparison.pairs), *self.explanation, *skipped, f"Next: {self.next_step}"])
 
     @property
     def explanation(self) -> list[str]:
         fix = [f"    {line}" for line in self.fix.lines.splitlines()] if self.fix else []
-        return [self.summary, *self.details, *fix, *self.notes, *(f"Skipped: {each}" for each in self.skipped)]
+        return [self.summary, *self.details, *fix, *self.notes]
 
     def to_dict(self) -> dict[str, Any]:
         derived = ("verdict", "flips", "module", "confirmed", "summary", "next_step")

@@ -174,7 +174,7 @@ def write_script(subject: Subject, part: Part, crashes: bool) -> str:
     backend = _backend(subject, part, speller.imports)
     run = "run(model, args, kwargs)"
     script = _SCRIPT.format(
-        title=f"# {printable(subject.label)} gives other results than eager PyTorch. Seen with torch {torch.__version__}.",
+        title=f"# {printable(subject.label)} differs from unfused eager PyTorch. Seen with torch {torch.__version__}.",
         imports="\n".join(sorted(speller.imports)),
         definitions="\n\n\n".join(speller.definitions.values()),
         model=model,

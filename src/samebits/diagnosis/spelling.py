@@ -6,7 +6,7 @@ import math
 import operator
 import sysconfig
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -134,10 +134,24 @@ class Speller:
                     return f"{kind.__module__}.{kind.__qualname__}"
                 for base in kind.__bases__:
                     self._class(base)
-                self.definitions[kind] = source or textwrap.dedent(inspect.getsource(kind)).rstrip()
+                self._define(kind, source, [] if source else vars(kind).values())
             except (OSError, TypeError):
                 raise CannotRun(f"the source of {kind.__name__} is not at hand.") from None
         return kind.__name__
+
+    def _define(self, thing: Any, source: str | None, members: Iterable[Any]) -> None:
+        """After the definitions of the global names that its functions use."""
+        self.definitions[thing] = ""
+        for used in (inspect.getclosurevars(each) for each in members if inspect.isfunction(each)):
+            for name, value in {**used.globals, **used.nonlocals}.items():
+                if inspect.ismodule(value) and name not in ("torch", "nn", "F"):
+                    self.imports.add(f"import {value.__name__} as {name}")
+                elif inspect.isfunction(value) and value not in self.definitions:
+                    self._define(value, None, [value])
+                elif isinstance(value, Tensor | int | float | str | tuple):
+                    self.definitions[name,] = f"{name} = {self(value)}"
+        del self.definitions[thing]
+        self.definitions[thing] = source or textwrap.dedent(inspect.getsource(thing)).rstrip()
 
 
 def _is_member(module: nn.Module, name: str) -> bool:

@@ -59,8 +59,9 @@ _BEFORE_INDUCTOR = {
 _OPTIMISERS = """
     EliminateIdentity EliminateSlice EliminateDropout UnsqueezeElimination ExpandElimination CastElimination
     CastChainElimination PreShapeNodeElimination NoopElimination DivMulFusion FuseReluClip GemmSumFusion
-    GemmTransposeFusion NotWhereFusion ConvAddFusion ConvMulFusion ConvBNFusion Pad_Fusion MatMul_BatchNormalization_Fusion
-    MatMulAddFusion ReshapeFusion GeluFusionL1 GeluFusionL2 LayerNormFusionL1 LayerNormFusionL2 SimplifiedLayerNormFusion
+    GemmTransposeFusion NotWhereFusion ConvAddFusion ConvMulFusion ConvBNFusion Pad_Fusion
+    MatMul_BatchNormalization_Fusion SimplifiedLayerNormFusion
+    MatMulAddFusion ReshapeFusion GeluFusionL1 GeluFusionL2 LayerNormFusionL1 LayerNormFusionL2
     GemmActivationFusion ConvActivationFusion AttentionFusion EmbedLayerNormFusion GatherSliceToSplitFusion
     GatherToSliceFusion MatmulTransposeFusion BiasGeluFusion SkipLayerNormFusion FastGeluFusion QuickGeluFusion
     BiasSoftmaxFusion MatMulScaleFusion MatMulActivationFusion NchwcTransformer NhwcTransformer ConvAddActivationFusion

@@ -30,10 +30,15 @@ def flat(value: Any) -> list[Tensor]:
     return [tensor for each in value for tensor in flat(each)] if isinstance(value, (list, tuple)) else []
 
 
+def like(models: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    """`tensors` in the dtypes and memory layouts of `models`, and on their devices."""
+    pairs = zip(models, tensors, strict=True)
+    return [torch.empty_like(old).copy_(new) if old.shape == new.shape else new for old, new in pairs]
+
+
 def refilled(value: Any, tensors: list[Tensor]) -> Any:
-    """`value` around other tensors than `flat` finds in it, which take its dtypes, devices and memory layouts."""
-    pairs = zip(flat(value), tensors, strict=True)
-    fresh = {id(old): torch.empty_like(old).copy_(new) if old.shape == new.shape else new for old, new in pairs}
+    """`value` around other tensors than those that `flat` finds in it."""
+    fresh = dict(zip(map(id, flat(value)), tensors, strict=True))
     return trees.map_tensors(value, lambda tensor: fresh.get(id(tensor), tensor))
 
 

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
 
+import torch
 from torch import nn
 
 from samebits import floats, torch_private, trees
 from samebits.backends.backend import Backend
 from samebits.backends.child import ChildSide
 from samebits.backends.eager import Eager
+from samebits.backends.exported import Exported
 from samebits.backends.lineup import TIMEOUT
 from samebits.backends.options import FOR_PROMPTS, Options
 from samebits.backends.served import Served
@@ -129,12 +131,20 @@ def _alone(model: nn.Module, visit: Visit) -> nn.Module:
     return SameArguments(module, same) if len(firsts) < len(same) else module
 
 
+def _has_parts(foreign: Backend) -> bool:
+    """A file can be exported afresh, unless it was quantised. A served module has children."""
+    exported = issubclass(foreign.runner, Exported) and foreign.options.get("dtype") != torch.int8
+    return exported or foreign.runner is Served
+
+
 class Subject:
     """One backend, with the model and one call in the precision and on the device that it asks for."""
 
     def __init__(self, backend: Backend, model: Model, call: Call, lab: Lab) -> None:
         self.label, self.lab, self._source = backend.label, lab, model.source
         self._foreign = backend.runner.is_foreign(backend.options)
+        if self._foreign and not _has_parts(backend):
+            raise CannotRun(f"{self.label} can only be run whole.")
         self.working = asked_dtype(backend, model, call)
         own = asked_dtype(replace(backend, options={}), model, call)
         self._cast = self.working if self._foreign and self.working != own else None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from samebits import ambient, floats, trees
 from samebits.backends.eager import fastpath
 from samebits.diagnosis.results import Line
-from samebits.diagnosis.tapping import Forward, flat, tapped
+from samebits.diagnosis.tapping import Forward, flat, like, refilled, tapped
 from samebits.inputs.call import Call
 
 _TORCH, _OURS = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
@@ -36,6 +36,10 @@ class Visit:
     @property
     def inputs(self) -> list[Tensor]:
         return flat((self.call.args, self.call.kwargs))
+
+    def call_on(self, inputs: list[Tensor]) -> Call:
+        """The same call on other values, such as another backend's."""
+        return Call(*refilled((self.call.args, self.call.kwargs), like(self.inputs, inputs)))
 
     def walk(self) -> Iterator["Visit"]:
         yield self

@@ -26,7 +26,7 @@ def render(result: Reported, sweep: Sweep | None) -> str:
         comparison=comparison,
         location=location,
         searches=searches,
-        skipped=result.skipped if isinstance(result, Audit) else [],
+        skipped=result.skipped if isinstance(result, Audit | Location) else [],
         next_step=result.next_step,
         sweep=sweep,
         most_shown=MOST_SHOWN,

@@ -101,9 +101,11 @@ def layers(result: Location, most: int) -> Table:
         [
             f"{place}: {module_title(each.name)}",
             each.kind,
-            *(f"{value:.2g}" for value in (each.scale, each.inherited, each.added)),
+            f"{each.scale:.2g}",
+            f"{each.inherited:.2g}",
+            f"{each.added:.2g}",
+            str(each.added_by_dimension.index(each.added)),
         ]
-        + [str(each.added_by_dimension.index(each.added))]
         for place, each in enumerate(every)
         if each.added and place in ranked[:most]
     ]

@@ -61,8 +61,7 @@ class Terminal:
         for condition in result.conditions:
             if condition.pair.verdict in ("fault", "inconclusive"):
                 self.line(condition.pair.summary)
-        for skipped in result.skipped:
-            self.line(f"Skipped: {skipped}")
+        self.skipped(result.skipped)
 
     def search(self, result: Search) -> None:
         self.line(result.summary, _STYLES.get(result.verdict or "", "bold"))
@@ -85,8 +84,11 @@ class Terminal:
             self.location(result.location)
         for search in result.searches:
             self.search(search)
-        for skipped in result.skipped:
-            self.line(f"Skipped: {skipped}")
+        self.skipped(result.skipped)
+
+    def skipped(self, reasons: Sequence[str]) -> None:
+        for reason in reasons:
+            self.line(f"Skipped: {reason}")
 
     def study(self, result: Study) -> None:
         for title, table in tables.study(result).items():

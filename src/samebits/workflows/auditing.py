@@ -59,7 +59,7 @@ class Audit:
 
     @property
     def findings(self) -> set[str]:
-        return self.comparison.findings.union(*(each.findings for each in self.searches))
+        return (self.location or self.comparison).findings.union(*(each.findings for each in self.searches))
 
     @property
     def next_step(self) -> str:
@@ -124,15 +124,18 @@ def audit(
             share = budget / (1 + any(pair.verdict in ("rounding", "identical") for pair in comparison.pairs))
             location = locate_compared(lineup, comparison, source, seed, share, isolate)
             budget -= min(share, time.monotonic() - start)
-        if not (isinstance(inputs, Tensor | str | os.PathLike) or are_prompts(inputs)):
-            return Audit(
-                comparison, [], ["the search, which needs a path, prompts or one tensor of samples."], location
-            )
-        try:
-            plan, most = Plan(answer=answer, seed=abs(seed), pockets=2), min(search_samples, comparison.samples or 1)
-            return Audit(comparison, *_search(lineup, comparison, inputs, most, plan, budget), location)
-        except UsageError as reason:
-            return Audit(comparison, [], [f"the search. {reason}"], location)
+        searches, skipped = list[Search](), ["the search, which needs a path, prompts or one tensor of samples."]
+        if isinstance(inputs, Tensor | str | os.PathLike) or are_prompts(inputs):
+            try:
+                plan, most = (
+                    Plan(answer=answer, seed=abs(seed), pockets=2),
+                    min(search_samples, comparison.samples or 1),
+                )
+                searches, skipped = _search(lineup, comparison, inputs, most, plan, budget)
+            except UsageError as reason:
+                skipped = [f"the search. {reason}"]
+        skipped += [f"in locate, {each}" for each in (location.skipped if location else [])]
+        return Audit(comparison, searches, skipped, location)
 
 
 def _as_searched(inputs: object, model: Model, limit: int | None) -> object:

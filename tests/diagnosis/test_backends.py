@@ -1,0 +1,72 @@
+"""Each real backend, from the model to a script that fails in a fresh process."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import needs
+from hypothesis import given
+from hypothesis import strategies as st
+from planted import Block, buried, rows
+from torch import nn
+
+import samebits as sb
+from samebits.diagnosis.stages import _needed
+
+OFFSET = 0.5
+
+
+class WrongWhenExported(Block):
+    def forward(self, x):
+        exporting = torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()
+        return self.linear(x) + (math.sqrt(OFFSET) if exporting else 0)
+
+
+class WrongOnTheFastPath(nn.Module):
+    def forward(self, x):
+        return x + (torch.backends.mha.get_fastpath_enabled() and not torch.is_grad_enabled())
+
+
+def test_a_relu_that_inductor_compiles_wrongly(tmp_path):
+    with torch._inductor.config.patch({"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}):
+        found = sb.locate(nn.Sequential(nn.Linear(40, 40), nn.ReLU()).eval(), torch.randn(40, 40))
+    assert (found.module, found.confirmed, found.stage.name, found.fix.title) == ("1", True, "Inductor", "keep 1 eager")
+    assert ("samebits" in found.script, len(found.script) < 2000) == (False, True)
+    (tmp_path / "mended.py").write_text(found.script.replace("'accuracy'", "None"))
+    assert subprocess.run([sys.executable, tmp_path / "mended.py"], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("backend", [needs("onnxruntime"), needs("openvino", "openvino:dtype=f32")])
+def test_a_module_that_exports_wrongly(backend):
+    found = sb.locate(buried(WrongWhenExported(), at=1, depth=2), rows(), ["eager", backend])
+    assert (found.module, found.confirmed, "class WrongWhenExported" in found.script) == ("1", True, True)
+    assert found.stage.name == ("ONNX export" if backend == "onnxruntime" else "OpenVINO conversion")
+
+
+def test_the_validated_backend_can_be_the_faulty_one():
+    found = sb.locate(buried(WrongOnTheFastPath()), rows(), ["eager", "eager:grad=on"])
+    assert (found.module, found.confirmed, found.backends) == ("2", True, ("eager:grad=on", "eager"))
+    assert (found.stage.name, bool(found.script)) == ("eager fast path", True)
+    assert (found.fix.lines, torch.backends.mha.get_fastpath_enabled()) == (
+        "torch.backends.mha.set_fastpath_enabled(False)",
+        True,
+    )
+
+
+def test_a_script_that_does_not_show_the_fault_is_withheld(monkeypatch):
+    class Mended(nn.Module):
+        def forward(self, x):
+            return x + (torch.is_grad_enabled() and hasattr(torch, "only_in_this_process"))
+
+    monkeypatch.setattr(torch, "only_in_this_process", True, raising=False)
+    found = sb.locate(buried(Mended()), rows(), ["eager", "eager:grad=on"])
+    assert (found.module, found.script, "fresh process" in found.skipped[-1]) == ("2", None, True)
+
+
+@given(st.sets(st.integers(0, 19), min_size=1, max_size=2))
+def test_bisection_finds_the_switches_that_help(wanted):
+    found = _needed(range(20), lambda switches: wanted <= set(switches))
+    assert list(found) == (list(wanted) if len(wanted) == 1 else list(range(max(wanted) + 1)))
+    assert _needed(range(20), lambda switches: False) is None
