@@ -64,7 +64,7 @@ def drop_hooks(module: torch.nn.Module) -> None:
 
 def forget_compiled(model: torch.nn.Module) -> None:
     """After a graph break, Dynamo keeps code for the model's own classes, which counts to their recompile limit."""
-    from torch._dynamo import reset_code
+    from torch._dynamo import reset_code  # type: ignore[attr-defined]
 
     for kind in {type(each) for each in model.modules()}:
         if code := getattr(inspect.unwrap(kind.forward), "__code__", None):

@@ -9,7 +9,7 @@ import torch
 from helpers import needs
 from hypothesis import given
 from hypothesis import strategies as st
-from planted import Block, buried, rows
+from planted import Apply, Block, buried, rows
 from torch import nn
 
 import samebits as sb
@@ -31,7 +31,7 @@ class WrongOnTheFastPath(nn.Module):
 
 def test_a_relu_that_inductor_compiles_wrongly(tmp_path):
     with torch._inductor.config.patch({"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}):
-        found = sb.locate(nn.Sequential(nn.Linear(40, 40), nn.ReLU()).eval(), torch.randn(40, 40))
+        found = sb.locate(nn.Sequential(Apply(torch.neg), nn.ReLU()).eval(), torch.randn(40, 40))
     assert (found.module, found.confirmed, found.stage.name, found.fix.title) == ("1", True, "Inductor", "keep 1 eager")
     assert ("samebits" in found.script, len(found.script) < 2000) == (False, True)
     (tmp_path / "mended.py").write_text(found.script.replace("'accuracy'", "None"))

@@ -95,6 +95,19 @@ def test_a_write_to_an_input_with_integer_outputs_keywords_and_a_dict_of_modules
     assert (operators(found), torch.equal(state, before)) == (["Tensor.atan_"], True)
 
 
+def test_a_write_to_a_buffer():
+    class Memory(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("state", torch.ones(8))
+
+        def forward(self, x):
+            return x + self.state.mul_(0.9).atan_()
+
+    found = locate(nn.Sequential(Memory()))
+    assert (found.module, found.confirmed, operators(found)) == ("0", True, ["Tensor.atan_"])
+
+
 def test_a_fault_that_stays_without_the_part_is_not_confirmed():
     class Twice(nn.Module):
         def __init__(self):
@@ -182,6 +195,6 @@ def test_compilations_grow_with_the_logarithm_of_the_depth():
                 x = torch.atan(x) if place == self.depth // 3 else x.flip(1)
             return x
 
-    shallow, deep = (locate(Chain(depth)) for depth in (16, 256))
+    shallow, deep = (locate(Chain(depth)) for depth in (13, 104))
     assert operators(shallow) == operators(deep) == ["torch.atan"]
-    assert deep.builds - shallow.builds <= 4
+    assert deep.builds - shallow.builds <= 3

@@ -79,7 +79,9 @@ class Lead:
 
 def _common(paths: list[tuple[str, ...]]) -> str:
     """The innermost module that all the paths pass through."""
-    return [names[0] for names in zip(*paths, strict=False) if len(set(names)) == 1][-1]
+    return [name for place, name in enumerate(paths[0]) if all(each[place : place + 1] == (name,) for each in paths)][
+        -1
+    ]
 
 
 def leads(suspect: Subject, hints: list[Visit], whole_is_faulty: bool) -> Iterator[Lead]:

@@ -140,9 +140,8 @@ class _Search:
         suspect, hints, measurement = self._suspect, list[Visit](), None
         other = self._backends[1 - self._place]
         with self._step("the profile"):
-            pair = [self._subject(other, self._call)]
-            pair.insert(self._place, suspect)
-            measurement = measure(*pair)
+            opposite = self._subject(other, self._call)
+            measurement = measure(opposite, suspect) if self._place else measure(suspect, opposite)
             self._add(profile=measurement.profile())
             hints = [] if self._lowered else measurement.suspicious(suspect)
         lead = None

@@ -53,8 +53,8 @@ def fewest_steps(subject: Subject, tape: Tape) -> list[Step] | None:
     while found[-1]:
         found.append(narrower(_smaller(found[-1])))
     # Candidates ran side by side, so the answer must show the fault once more by itself.
-    whole = tape.steps if first is None else None
-    return next((each for each in reversed(found) if each and shows(each)), whole)
+    fewest = next((each for each in reversed(found) if each and shows(each)), None)
+    return fewest or (tape.steps if first is None or shows(tape.steps) else None)
 
 
 class _Log(OperatorMode):
@@ -72,8 +72,8 @@ class _Log(OperatorMode):
 def fused_operators(part: Part, visit: Visit) -> list[Operator]:
     """The kernels that eager runs only on its fast paths, which no tape can record."""
     logs = _Log(visit), _Log(visit)
-    for log, setting in zip(logs, (nullcontext(), ambient.unfused()), strict=True):
+    for log in logs:
         module, call = light_copy(part.module), part.call.copy()
-        with ambient.uncompiled(), setting, log:
+        with ambient.uncompiled(), ambient.unfused() if log is logs[1] else nullcontext(), log:
             call.on(module)
     return [each for name, each in logs[0].seen.items() if name not in logs[1].seen and name.startswith("aten._")]

@@ -4,6 +4,7 @@ A difference of a few ULP cannot be patched as it is: it makes every later round
 is as large as the whole difference between the backends. So it is magnified, and its effect scaled back down.
 """
 
+import math
 from typing import Any, get_args
 
 import torch
@@ -47,7 +48,7 @@ def _minus(one: list[Tensor], other: list[Tensor]) -> list[Tensor]:
 
 
 def _norm(tensors: list[Tensor]) -> float:
-    return float(sum(each.double().nan_to_num(0, 0, 0).square().sum() for each in tensors)) ** 0.5
+    return math.hypot(*(float(each.double().nan_to_num(0, 0, 0).norm()) for each in tensors))
 
 
 def patch(measurement: Measurement) -> Patching:

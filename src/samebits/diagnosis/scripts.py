@@ -114,7 +114,7 @@ return [torch.as_tensor(each) for each in outputs.to_tuple()]"""
 
 def _backend(subject: Subject, part: Part, imports: set[str]) -> str:
     """The body of the function that runs the part as the backend does."""
-    options, lines = subject.options, []
+    options, lines, runner = subject.options, [], subject.runner
     nested = part.call.kwargs or not all(isinstance(each, torch.Tensor) for each in part.call.args)
     prefix, model = (_FLAT, "flat") if nested else ("", "model")
     if subject.runner is OnnxRuntime:
@@ -133,8 +133,8 @@ def _backend(subject: Subject, part: Part, imports: set[str]) -> str:
         raise CannotRun(f"{subject.label} cannot be set up in a few lines.")
     if "threads" in options:
         lines.append(f"torch.set_num_threads({options['threads']})")
-    if issubclass(subject.runner, Inductor):
-        chosen = {"backend": options.get("compiler", subject.runner.compiler), "dynamic": options.get("dynamic")}
+    if issubclass(runner, Inductor):
+        chosen = {"backend": options.get("compiler", runner.compiler), "dynamic": options.get("dynamic")}
         config = torch_private.inductor_settings(options.get("mode")) | options.get("config", {})
         chosen["options"] = config if config and chosen["backend"] == "inductor" else None
         given = "".join(f", {key}={value!r}" for key, value in chosen.items() if value not in (None, "inductor"))

@@ -95,7 +95,7 @@ class Speller:
         if tensor.layout != torch.strided:
             raise CannotRun("a sparse tensor cannot be written as Python.")
         # The order of the axes in memory selects kernels, and some faults need it.
-        order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+        order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
         if not tensor.is_contiguous() and order != sorted(order):
             return f"{self._tensor(tensor.permute(order).contiguous())}.permute({np.argsort(order).tolist()})"
         if tensor.numel() <= _MOST_SPELT_OUT:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from samebits import trees
 from samebits.diagnosis.results import Line, Operator
 from samebits.diagnosis.spelling import function_name, spell
 from samebits.diagnosis.tapping import Forward, flat, tapped
@@ -110,14 +111,20 @@ class Tape(TorchFunctionMode):
             given |= {name: value for name, value in step.reads.items() if name not in made and name not in given}
         wanted = self._outputs.union(*(step.reads for step in self.steps if step not in chosen))
         returned = [name for name in made if name in wanted] or steps[-1].makes
-        inputs = {name: value for name, value in given.items() if not name.startswith("self.")}
+        inputs = [name for name in given if not name.startswith("self.")]
         body = [line for step in steps for line in step.code.splitlines()] + [f"return {', '.join(returned)}"]
         header = f"class Part(nn.Module):\n    def forward({', '.join(['self', *inputs])}):"
         module = _defined("\n        ".join([header, *body]))
-        for name in sorted(given.keys() - inputs.keys()):
-            keep = module.register_parameter if isinstance(given[name], nn.Parameter) else module.register_buffer
-            keep(name.removeprefix("self."), given[name])  # type: ignore[arg-type]
-        return Part(module, Call(tuple(inputs.values())).map(lambda each: Call(each).copy().args[0]))
+        # Fragments run side by side, and none may see what another writes in place.
+        own = {name: each if isinstance(each, nn.Parameter) else _copy(each) for name, each in given.items()}
+        for name in sorted(given.keys() - inputs):
+            keep = module.register_parameter if isinstance(own[name], nn.Parameter) else module.register_buffer
+            keep(name.removeprefix("self."), own[name])  # type: ignore[arg-type]
+        return Part(module, Call(tuple(own[name] for name in inputs)))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return trees.copy_tensors([tensor])[0]
 
 
 def _expression(func: Any, name: str, given: list[str]) -> tuple[str, str]:

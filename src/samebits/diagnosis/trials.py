@@ -111,8 +111,9 @@ class SameArguments(nn.Module):
         super().__init__()
         self.inner, self.same, self.training = inner, same, False
 
-    def forward(self, *args, **kwargs):  # type: ignore[no-untyped-def]
-        given = {**dict(enumerate(args)), **kwargs}
+    def forward(self, *args: object, **kwargs: object) -> object:
+        given: dict[int | str, object] = dict(enumerate(args))
+        given.update(kwargs.items())
         args = tuple(given[self.same.get(place, place)] for place in range(len(args)))
         return self.inner(*args, **{key: given[self.same.get(key, key)] for key in kwargs})
 
