@@ -57,7 +57,7 @@ def test_a_fault_is_reported_in_every_form(locate):
 
 def test_rounding_is_no_finding_and_has_shares(locate):
     code, out = locate("healthy", "eager:dtype=f64")
-    assert (code, "adds most" in out, "unexplained" in out) == (0, True, True)
+    assert (code, "contributes most" in out, "unexplained" in out) == (0, True, True)
 
 
 def test_a_difference_that_could_not_be_taken_apart_is_no_pass(locate):

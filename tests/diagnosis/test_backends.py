@@ -13,7 +13,11 @@ from planted import Apply, Block, buried, rows
 from torch import nn
 
 import samebits as sb
-from samebits.diagnosis.stages import _needed
+from samebits import trees
+from samebits.backends.onnxruntime import OnnxRuntime
+from samebits.backends.openvino import OpenVino
+from samebits.diagnosis.stages import _needed, find_stage
+from samebits.diagnosis.trials import Lab, Subject
 
 OFFSET = 0.5
 
@@ -40,9 +44,42 @@ def test_a_relu_that_inductor_compiles_wrongly(tmp_path):
 
 @pytest.mark.parametrize("backend", [needs("onnxruntime"), needs("openvino", "openvino:dtype=f32")])
 def test_a_module_that_exports_wrongly(backend):
-    found = sb.locate(buried(WrongWhenExported(), at=1, depth=2), rows(), ["eager", backend])
+    found = sb.locate(buried(WrongWhenExported(), at=1, depth=1), rows(), ["eager", backend])
     assert (found.module, found.confirmed, "class WrongWhenExported" in found.script) == ("1", True, True)
     assert found.stage.name == ("ONNX export" if backend == "onnxruntime" else "OpenVINO conversion")
+
+
+@pytest.mark.parametrize("backend", [needs("onnxruntime")])
+def test_an_onnx_runtime_optimiser_is_named(backend):
+    class WrongIfFused(OnnxRuntime):
+        """Magnifies what ONNX Runtime's real fusion of a scale into a product does to the last bits."""
+
+        def forward(self, call):
+            fused = super().forward(call)
+            return fused + 1e5 * (fused - unfused)
+
+    model, x = Apply(lambda x: (x * 0.3) @ x), torch.randn(8, 8)
+    unfused = sb.run(model, x, f"{backend}:opt=off")
+    subject = Subject(sb.Backend("wrong", WrongIfFused, {}), sb.load_model(model), sb.Call(x), Lab())
+    stage, (remedy,) = find_stage(subject, subject.whole)
+    assert (stage.name, stage.setting) == ("ONNX Runtime optimiser", "MatMulScaleFusion")
+    assert "disabled_optimizers=['MatMulScaleFusion']" in remedy.lines
+
+
+@pytest.mark.parametrize("backend", [needs("openvino")])
+def test_a_default_that_lowers_the_precision_is_the_stage(backend):
+    class Coarse(OpenVino):
+        """As on a CPU that has bfloat16."""
+
+        def forward(self, call):
+            output = super().forward(call)
+            if "dtype" in self.options:
+                return output
+            self._used = torch.bfloat16
+            return trees.map_tensors(output, lambda each: each.bfloat16().float())
+
+    found = sb.locate(buried(depth=1), rows(), ["eager", sb.Backend(backend, Coarse, {})])
+    assert (found.stage.name, found.confirmed, "'f32'" in found.fix.lines) == ("precision", False, True)
 
 
 def test_the_validated_backend_can_be_the_faulty_one():

@@ -168,6 +168,18 @@ def test_a_served_module_is_compared_layer_by_layer():
     assert (found.module, found.confirmed) == ("3.linear", True)
 
 
+def test_compiled_parametrised_and_hooked_modules():
+    model = buried()
+    nn.utils.parametrizations.weight_norm(model[3].linear)
+    model[3].linear.register_forward_pre_hook(lambda _, args: (args[0] * 2,))
+    model[1] = torch.compile(model[1], backend="eager")
+    served = copy.deepcopy(model)
+    served[3].linear.bias.data += 0.1
+    found = sb.locate(model, rows(), ["eager", sb.Backend.from_callable(served)])
+    assert (found.module, found.confirmed) == ("3.linear", True)
+    assert [each.name for each in found.profile.layers if each.added] == ["3.linear"]
+
+
 def test_a_backend_without_parts_is_not_located():
     model = buried()
     found = sb.locate(model, rows(), ["eager", sb.Backend.from_callable(lambda x: model(x) + 1)])

@@ -162,7 +162,7 @@ class Location:
 
     @property
     def module(self) -> str | None:
-        """A name from `named_modules()`: the faulty one, or under rounding the one that adds most."""
+        """A name from `named_modules()`: the faulty one, or under rounding the one that contributes most."""
         if self.culprit:
             return self.culprit.module
         coarse = self.stage is not None and self.stage.name == "precision"
@@ -194,7 +194,7 @@ class Location:
         if self.culprit:
             return f"Not confirmed: {self.culprit} shows a fault alone on {suspect}, but {self.culprit.doubt}"
         if self.module is not None:
-            return f"No module was found at fault. The layer that adds most is {module_title(self.module)}."
+            return f"No module was found at fault. The layer that contributes most is {module_title(self.module)}."
         if self.verdict == "identical":
             return "There is no difference to locate."
         if self.verdict == "rounding" and self.profile:

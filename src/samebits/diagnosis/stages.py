@@ -190,11 +190,11 @@ def lowered_precision(subject: Subject, lowered: str) -> Finding:
     """For a backend that says itself that it computes in less precision than was asked for."""
 
     def remedies() -> Iterator[Remedy]:
-        if subject.runner is OpenVino and subject.working == torch.float32:
+        if issubclass(subject.runner, OpenVino) and subject.working == torch.float32:
             hint = {"INFERENCE_PRECISION_HINT": floats.dtype_option(subject.working)}
             lines = f'compiled = openvino.compile_model(converted, "CPU", {hint!r})'
             yield Remedy("raise the precision", lines, {"dtype": subject.working})
-        elif subject.runner is OnnxRuntime:
+        elif issubclass(subject.runner, OnnxRuntime):
             providers = [("CUDAExecutionProvider", {"use_tf32": 0})]
             yield Remedy(
                 "switch off TF32",

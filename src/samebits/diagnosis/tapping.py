@@ -60,7 +60,9 @@ def tapped(module: nn.Module, tap: Tap, names: Collection[str] | None = None) ->
     """A light copy in which the named modules, or all, run through `tap`."""
     twin, kinds = light_copy(module), dict[type, type]()
     for name, part in twin.named_modules():
-        if (names is None or name in names) and not isinstance(part, torch.jit.ScriptModule):
+        # A parametrisation runs whenever its weight is read, and an exporter reads weights outside the model too.
+        plain = "forward" not in vars(part) and "parametrizations" not in name.split(".")
+        if (names is None or name in names) and plain and not isinstance(part, torch.jit.ScriptModule):
             part.__class__ = kinds.get(type(part)) or kinds.setdefault(type(part), _tapping(type(part)))
             vars(part).update(samebits_tap=tap, samebits_name=name)
     return twin
