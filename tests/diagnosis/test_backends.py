@@ -30,7 +30,8 @@ class WrongWhenExported(Block):
 
 class WrongOnTheFastPath(nn.Module):
     def forward(self, x):
-        return x + (torch.backends.mha.get_fastpath_enabled() and not torch.is_grad_enabled())
+        """Too little for any tolerance that suits the other elements."""
+        return x.relu() + 1e-8 * (torch.backends.mha.get_fastpath_enabled() and not torch.is_grad_enabled())
 
 
 def test_a_relu_that_inductor_compiles_wrongly(tmp_path):
@@ -83,7 +84,7 @@ def test_a_default_that_lowers_the_precision_is_the_stage(backend):
 
 
 def test_the_validated_backend_can_be_the_faulty_one():
-    found = sb.locate(buried(WrongOnTheFastPath()), rows(), ["eager", "eager:grad=on"])
+    found = sb.locate(buried(WrongOnTheFastPath(), at=2, depth=2), rows(), ["eager", "eager:grad=on"])
     assert (found.module, found.confirmed, found.backends) == ("2", True, ("eager:grad=on", "eager"))
     assert (found.stage.name, bool(found.script)) == ("eager fast path", True)
     assert (found.fix.lines, torch.backends.mha.get_fastpath_enabled()) == (

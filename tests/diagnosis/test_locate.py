@@ -18,9 +18,11 @@ def operators(found):
 
 
 @pytest.fixture(autouse=True)
-def no_fresh_process(monkeypatch):
-    """The miscompiler exists only here, so starting a process for its script would only take time."""
+def no_needless_steps(monkeypatch, request):
+    """The miscompiler exists only here, so no script can show its faults. A fix takes several compilations."""
     monkeypatch.setattr("samebits.diagnosis.locating.write_script", lambda *_: None)
+    if "fix" not in request.node.name:
+        monkeypatch.setattr("samebits.diagnosis.locating.find_fix", lambda *_: None)
 
 
 class Glued(Block):
@@ -133,7 +135,7 @@ def test_the_faulty_call_of_a_generator_is_the_one_taken_apart():
     assert (found.module, found.confirmed, found.sample) == ("1", True, 4)
 
 
-def test_a_crash_is_located():
+def test_a_crash_is_located_and_fixed():
     class Fragile(nn.Module):
         def forward(self, x):
             return x[:, torch.atan(torch.full((1,), 1.5)).long()]
@@ -154,7 +156,7 @@ def test_a_hugging_face_model_with_its_cache():
     assert {each.kind for each in found.profile.layers} == {"embedding", "norm", "attention", "feed-forward", "other"}
 
 
-def test_a_layer_that_overflows_in_half_precision_is_raised_to_float32():
+def test_float32_is_the_fix_for_a_layer_that_overflows_in_half_precision():
     model = buried(Apply(lambda x: (x * 400).square() / 1e5))
     found = sb.locate(model, rows(), ["eager", "eager:dtype=f16"])
     assert (found.module, found.confirmed, found.fix.title) == ("2", True, "run 2 in float32")
@@ -207,6 +209,6 @@ def test_compilations_grow_with_the_logarithm_of_the_depth():
                 x = torch.atan(x) if place == self.depth // 3 else x.flip(1)
             return x
 
-    shallow, deep = (locate(Chain(depth)) for depth in (13, 104))
+    shallow, deep = (locate(Chain(depth)) for depth in (26, 104))
     assert operators(shallow) == operators(deep) == ["torch.atan"]
-    assert deep.builds - shallow.builds <= 3
+    assert deep.builds - shallow.builds <= 2

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import torch
 
-from samebits import floats, torch_private
+from samebits import floats, torch_private, trees
 from samebits.backends.compiled import Inductor
 from samebits.backends.eager import Eager
 from samebits.backends.onnxruntime import LEVELS, OnnxRuntime
 from samebits.backends.openvino import OpenVino
+from samebits.comparison.envelope import Envelope
+from samebits.diagnosis.profiling import Flattened
 from samebits.diagnosis.spelling import Speller
 from samebits.diagnosis.tapping import flat, light_copy
 from samebits.diagnosis.trials import OutOfTime, Part, Subject
@@ -20,6 +22,7 @@ from samebits.diagnosis.visits import run_plainly
 from samebits.errors import CannotRun, printable
 
 MOST_ELEMENTS = 2**22
+_ASSERT = "torch.testing.assert_close"
 _SCRIPT = """{title}
 # It fails while the fault is there.
 {imports}
@@ -69,7 +72,7 @@ expected = results(eager)
 print("expected:", *expected, sep="\\n", flush=True)
 actual = results(backend)
 print("actual:", *actual, sep="\\n", flush=True)
-torch.testing.assert_close(actual, expected, rtol={rtol:.2g}, atol={atol:.2g}, equal_nan=True, check_device=False)
+{assertion}
 print("The fault did not show.")
 """
 _FLAT = """class Flat(nn.Module):
@@ -143,33 +146,37 @@ def _backend(subject: Subject, part: Part, imports: set[str]) -> str:
     return "\n".join(lines + (grad if options.get("grad") else ["return model(*args, **kwargs)"]))
 
 
-def _tolerances(subject: Subject, part: Part) -> tuple[float, float]:
-    """Well below the fault, and above rounding as far as that allows."""
-    expected = flat(run_plainly(light_copy(part.module), part.call))
-    sizes = torch.cat([floats.real(each).double().flatten().cpu() for each in expected] + [torch.zeros(0)]).abs()
+def _assertion(subject: Subject, part: Part) -> str:
+    """One that fails on the fault, and would not on rounding."""
+    expected = [floats.real(each).cpu() for each in flat(run_plainly(light_copy(part.module), part.call))]
+    sizes = torch.cat([torch.zeros(0), *(each.double().flatten() for each in expected)]).abs()
     sizes = sizes[sizes.isfinite() & (sizes > 0)]
-    typical, rtol = float(sizes.median()) if len(sizes) else 1.0, floats.epsilon(subject.working) ** 0.5
-    if (side := subject.trial(part).side) is not None:
-        gaps = [
-            float(
-                (floats.distance(got, want.cpu()) / (floats.real(want).cpu().double().abs() + typical))
-                .nan_to_num(torch.inf)
-                .max()
-            )
-            for got, want in zip(flat(side.observe(part.call).output), expected, strict=False)
-            if got.shape == want.shape and got.numel()
-        ]
-        # Where the outputs agree, the fault is in what the part writes in place.
-        if max(gaps, default=0) > 8 * floats.epsilon(subject.working):
-            rtol = min(rtol, max(gaps) / 2)
-    return rtol, rtol * typical
+    rtol = floats.epsilon(subject.working) ** 0.5
+    atol = rtol * (float(sizes.median()) if len(sizes) else 1.0)
+    overall = f"{_ASSERT}(actual, expected, rtol={rtol:.2g}, atol={atol:.2g}, equal_nan=True, check_device=False)"
+    outcome = subject.trial(part)
+    if not (outcome.side and outcome.fault and outcome.fault.kind in ("values", "precision")):
+        return overall
+    actual = flat(outcome.side.observe(part.call).output)
+    reference = subject.reference(Flattened(part.module))
+    worst = Envelope(reference, part.call, reference.truth(part.call), subject.lab.seed).settle(trees.leaves(actual))
+    place, position = int(worst.path), worst.position
+    got, want = floats.real(actual[place])[position], expected[place][position]
+    gap = float(floats.distance(got, want))
+    if not want.is_floating_point() or gap > 2 * (atol + rtol * abs(float(want))) or actual[place].is_complex():
+        return overall
+    return (
+        "# The fault is small. It stands out most from rounding in this element.\n"
+        f"actual, expected = actual[{place}][{position}].item(), expected[{place}][{position}].item()\n"
+        f"{_ASSERT}(actual, expected, rtol=0, atol={gap / 2:.2g})"
+    )
 
 
 def write_script(subject: Subject, part: Part, crashes: bool) -> str:
     """Raises `CannotRun` unless the script shows the fault in a fresh process."""
     if sum(map(torch.numel, (*part.call.tensors.values(), *part.module.state_dict().values()))) > MOST_ELEMENTS:
         raise CannotRun(f"the fault did not show on fewer than {MOST_ELEMENTS:,} numbers.")
-    speller, (rtol, atol) = Speller(), _tolerances(subject, part)
+    speller = Speller()
     model, inputs = speller(part.module), speller((part.call.args, part.call.kwargs))
     backend = _backend(subject, part, speller.imports)
     run = "run(model, args, kwargs)"
@@ -181,8 +188,7 @@ def write_script(subject: Subject, part: Part, crashes: bool) -> str:
         inputs=inputs,
         backend="\n".join(f"    {line}".rstrip() for line in backend.splitlines()),
         results=f"[{run}, args, kwargs, list(model.buffers())]" if subject.runner.writes_inputs else run,
-        rtol=rtol,
-        atol=atol,
+        assertion=_assertion(subject, part),
     )
     _check(script, subject, crashes)
     return script
