@@ -71,7 +71,8 @@ def main(path, parts):
         model = Stack(case["model"], 20, place).eval()
         found = sb.locate(model, (torch.randn(2, WIDTH), *case["args"]), on=case["on"])
         seconds = time.perf_counter() - start
-        right = found.module == f"blocks.{place}.guest" and found.script and fails_in_a_fresh_process(found.script)
+        traced = found.module == f"blocks.{place}.guest" and found.confirmed
+        right = traced and found.script and fails_in_a_fresh_process(found.script)
         wrong += not right
         print(f"{'ok   ' if right else 'WRONG'} {name} ({seconds:.0f} s, {found.builds} builds)\n{found}\n", flush=True)
     print(f"{wrong} wrong in {Path(path).name}")
