@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from samebits.defences.tuning import fine_tune as fine_tune
     from samebits.detection.results import Scan as Scan
     from samebits.detection.scanning import scan as scan
+    from samebits.diagnosis.locating import locate as locate
+    from samebits.diagnosis.results import Location as Location
     from samebits.errors import CannotRun as CannotRun
     from samebits.errors import Crashed as Crashed
     from samebits.errors import NotExact as NotExact
@@ -60,6 +62,8 @@ _HOMES = {
     "comparison.results": ("Comparison",),
     "chimeras.pocket_analysis": ("pockets",),
     "chimeras.tug_of_war": ("TugOfWar",),
+    "diagnosis.locating": ("locate",),
+    "diagnosis.results": ("Location",),
     "defences.noise": ("keyed_noise",),
     "defences.exactness": ("exact", "output_hash"),
     "defences.guarding": ("guard",),
