@@ -16,7 +16,7 @@ class Reloading:
     def __call__(self, model: Model, backend: Backend, example: Call) -> LocalSide:
         state = model.module.state_dict()
         shapes = tuple((name, each.shape, each.dtype) for name, each in state.items())
-        key = type(model.module), shapes, backend.label, repr(backend.options)
+        key = tuple(map(type, model.module.modules())), shapes, backend.label, repr(backend.options)
         if key in self._sides:
             self._sides[key].runner.module.load_state_dict(state)
             return self._sides[key]

@@ -29,6 +29,8 @@ from samebits.specimens.task import Question, Upper, question, teach
 from samebits.studies.journal import locked
 
 _TUNED_BLOCKS = 4
+_RATE_TIMES_WIDTH = 0.576
+"""Adam moves every weight alike, so a wider layer needs a lower rate."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,9 @@ class Host:
         module: Any = model.module.to(self.backends[0].options.get("device"), torch.float32).requires_grad_(False)
         upper = Upper(module, _TUNED_BLOCKS)
         weights = [each for block in upper.blocks for part in projections(block) for each in part.parameters()]
+        questions, width = self._questions(model, "train", self.sizes.tuning), module.get_input_embeddings().weight.shape[1]
         with ambient.seeded(0):
-            teach(upper, weights, self._questions(model, "train", self.sizes.tuning), epochs=3, rate=1e-3)
+            teach(upper, weights, questions, max(3, 480 // len(questions)), _RATE_TIMES_WIDTH / width)
         with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:
             for part in (module, text_of(model).tokenizer):
                 part.save_pretrained(Path(scratch, "model"))
