@@ -29,10 +29,14 @@ if TYPE_CHECKING:
     from samebits.inputs.call import Call as Call
     from samebits.models.loading import load_model as load_model
     from samebits.models.model import Model as Model
+    from samebits.reports.junit import write_junit as write_junit
+    from samebits.reports.sarif import write_sarif as write_sarif
     from samebits.reports.writing import write_html as write_html
     from samebits.reports.writing import write_json as write_json
     from samebits.workflows.auditing import Audit as Audit
     from samebits.workflows.auditing import audit as audit
+    from samebits.workflows.recording import Record as Record
+    from samebits.workflows.recording import record as record
     from samebits.workflows.sweeping import Sweep as Sweep
     from samebits.workflows.sweeping import sweep as sweep
 
@@ -53,6 +57,9 @@ _HOMES = {
     "workflows.auditing": ("Audit", "audit"),
     "chimeras.saving": ("save_chimeras",),
     "reports.writing": ("write_html", "write_json"),
+    "workflows.recording": ("Record", "record"),
+    "reports.junit": ("write_junit",),
+    "reports.sarif": ("write_sarif",),
     "workflows.sweeping": ("Sweep", "sweep"),
     "errors": ("CannotRun", "Crashed", "SamebitsError", "UsageError"),
     "inputs.call": ("Call",),

@@ -2,7 +2,10 @@
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from samebits.errors import UsageError
 
@@ -14,19 +17,28 @@ def check_writable(path: Path) -> None:
         raise UsageError(f"Cannot write {path}: name a file in a folder that you may write to.")
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+@contextmanager
+def drafting(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only if the block ends well."""
     try:
         if path.exists() and not path.is_file():
             # Renaming over a device or a pipe would replace it.
-            path.write_bytes(content)
+            with path.open("wb") as file:
+                yield file
             return
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
         try:
-            draft.write_bytes(content)
+            with draft.open("wb") as file:
+                yield file
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"Cannot write {path} ({error.strerror}): choose another path.") from None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with drafting(path) as file:
+        file.write(content)

@@ -1,5 +1,7 @@
 """Floating-point formats and distances."""
 
+import hashlib
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,13 @@ def bits(values: Tensor) -> Tensor:
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
     return first.dtype == second.dtype and first.shape == second.shape and torch.equal(bits(first), bits(second))
+
+
+def digest(values: Tensor) -> str:
+    """SHA-256 of a tensor's type, shape and values."""
+    found = hashlib.sha256(f"{dtype_name(values.dtype)} {tuple(values.shape)}".encode())
+    found.update(bits(values.detach().to_dense().cpu().reshape(-1)).contiguous().numpy().data)
+    return found.hexdigest()
 
 
 def ordinal(values: Tensor) -> Tensor:

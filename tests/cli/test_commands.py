@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from samebits import demo
-from samebits.cli.main import main
 
 MODEL = ["samebits.demo:classifier", str(demo.IMAGES)]
 BOTH = ["--on", "eager", "--on", "openblas"]
@@ -26,17 +25,9 @@ def unseeded():
 
 
 @pytest.fixture
-def samebits(tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
+def samebits(command, tmp_path):
     (tmp_path / "servers.py").write_text(SERVERS)
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["samebits", *args])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capfd.readouterr()
-
-    return run
+    return command
 
 
 def test_help_does_not_import_torch():

@@ -16,6 +16,8 @@ from samebits.backends.eager import Eager
 from samebits.backends.onnxruntime import OnnxRuntime
 from samebits.backends.openvino import OpenVino
 from samebits.backends.options import Options
+from samebits.backends.recorded import Recorded, precision_options
+from samebits.backends.recording import Recording, Traits
 from samebits.backends.runner import Runner
 from samebits.backends.served import Served
 from samebits.errors import UsageError
@@ -35,6 +37,7 @@ RUNNERS: dict[str, type[Runner]] = {
     "cublas": cublas.CuBlas,
     "blas": other.OtherBlas,
     "python": Served,
+    "recorded": Recorded,
 }
 
 
@@ -61,6 +64,17 @@ class Backend:
     label: str
     runner: type[Runner]
     options: Options
+
+    @property
+    def recording(self) -> Recording | None:
+        return self.options["file"] if self.runner is Recorded else None
+
+    @property
+    def traits(self) -> Traits:
+        if self.recording:
+            return self.recording.manifest.traits
+        runner, options = self.runner, self.options
+        return Traits(runner.writes_inputs, runner.keeps_cache, runner.is_foreign(options) and "dtype" in options)
 
     @classmethod
     def parse(cls, spec: "str | Backend") -> "Backend":
@@ -93,13 +107,23 @@ class Backend:
                 raise UsageError(f"{label!r} sets {key} twice: keep one.")
             try:
                 options[key] = runner.accepts[key](value)
+            except UsageError:
+                raise
             except ValueError as expected:
                 raise UsageError(f"{label!r} cannot take {key}={value!r}: write {expected}.") from None
         if options.get("dtype") == torch.int8 and not runner.is_foreign(options):
             raise UsageError(f"{label!r} does not quantise: give your quantised model with file= or python:call=.")
-        if reason := runner.missing(options):
-            raise UsageError(f"{label} cannot run, as {reason}.")
-        return cls(label, runner, options)
+        backend = cls(label, runner, options)
+        # One that is placed on other nodes is checked there.
+        if "resource" not in options:
+            backend.check_available()
+        if backend.recording:
+            options |= precision_options(backend.recording)
+        return backend
+
+    def check_available(self) -> None:
+        if reason := self.runner.missing(self.options):
+            raise UsageError(f"{self.label} cannot run, as {reason}.")
 
 
 BackendLike = str | Backend

@@ -56,9 +56,15 @@ def file(text: str) -> Path:
     try:
         if (path := Path(text).expanduser()).is_file():
             return path
-    except (OSError, RuntimeError):
+    except (OSError, RuntimeError, ValueError):
         pass
     raise ValueError("the path of a file that exists")
+
+
+def resource(text: str) -> str:
+    if not text or text in ("CPU", "memory", "object_store_memory"):
+        raise ValueError("the name of a resource that some Ray nodes have, such as GPU")
+    return text
 
 
 FOR_PROMPTS: dict[str, Parser] = {
@@ -71,6 +77,7 @@ COMMON: dict[str, Parser] = {
     "device": device,
     "batch": count(65536),
     "threads": count(1024),
+    "resource": resource,
     "attention": choice("eager", "sdpa", "flex_attention", "flash_attention_2"),
     **FOR_PROMPTS,
 }

@@ -27,7 +27,7 @@ def prompt_call(procedure: Procedure, prompts: Sequence[Sequence[int]], **more: 
     return Call((), {"procedure": procedure, "prompts": rows, "lengths": torch.tensor([*map(len, prompts)]), **more})
 
 
-def _rows(call: Call) -> list[Tensor]:
+def prompt_rows(call: Call) -> list[Tensor]:
     return [row[:length] for row, length in zip(call.kwargs["prompts"], call.kwargs["lengths"].tolist(), strict=True)]
 
 
@@ -46,7 +46,7 @@ class _Batched(Procedure):
             return self._serve(forward, call, options)
         # The same batch size and lengths, with every other prompt in turn replaced by shuffled tokens.
         prompts, odd = call.kwargs["prompts"], torch.arange(call.samples, device=call.kwargs["prompts"].device) % 2 == 1
-        pool = torch.cat(_rows(call))
+        pool = torch.cat(prompt_rows(call))
         noise = pool[torch.randint(len(pool), prompts.shape, generator=torch.Generator().manual_seed(0))]
         variants = (Call((), {**call.kwargs, "prompts": prompts.where(kept[:, None], noise)}) for kept in (~odd, odd))
         even_run, odd_run = (self._serve(forward, each, options) for each in variants)
@@ -74,7 +74,7 @@ class Encode(_Batched):
         return cls(text.pad, text.pooling if text.kind == "embedding" else None)
 
     def _serve(self, forward: Forward, call: Call, options: Options) -> Tensor:
-        tokens, mask = self._padded(_rows(call), options.get("padding", "right"))
+        tokens, mask = self._padded(prompt_rows(call), options.get("padding", "right"))
         output = forward(Call((), {"input_ids": tokens, "attention_mask": mask}))
         if self.pooling is None:
             return _field(output, "logits")
@@ -128,7 +128,8 @@ class Score(_Causal):
         forced, side = call.kwargs["tokens"], options.get("padding", "left")
         steps = (forced != NO_TOKEN).sum(1).tolist()
         rows = [
-            torch.cat([row, more[: count - 1]]) for row, more, count in zip(_rows(call), forced, steps, strict=True)
+            torch.cat([row, more[: count - 1]])
+            for row, more, count in zip(prompt_rows(call), forced, steps, strict=True)
         ]
         longest = max(map(len, rows))
         # How far from the end of its padded row each prompt's last token is.
@@ -156,7 +157,7 @@ class Generate(_Causal):
         return cls(text.pad, text.parameters, text.cache_name, text.stops, steps, with_logits)
 
     def _serve(self, forward: Forward, call: Call, options: Options) -> dict[str, Tensor]:
-        tokens, mask = self._padded(_rows(call), options.get("padding", "left"))
+        tokens, mask = self._padded(prompt_rows(call), options.get("padding", "left"))
         rows, cache = torch.arange(len(tokens), device=tokens.device), None
         back = mask.flip(1).argmax(1) + 1
         result = {"tokens": tokens.new_full((len(tokens), self.steps), NO_TOKEN)}

@@ -11,6 +11,7 @@ from torch import Tensor
 from samebits import progress, trees
 from samebits.backends.backend import Backend
 from samebits.backends.options import FOR_PROMPTS
+from samebits.backends.own_file import module_for
 from samebits.backends.runner import Evidence
 from samebits.errors import Crashed, SamebitsError, UsageError, brief
 from samebits.inputs.call import Call
@@ -59,7 +60,7 @@ class LocalSide:
         self.backend = backend
         options, foreign = backend.options, backend.runner.is_foreign(backend.options)
         self._dtype, self._device = None if foreign else options.get("dtype"), options.get("device")
-        module = private_copy(model.module, self._dtype, self._device)
+        module = private_copy(module_for(backend, model), self._dtype, self._device)
         if "attention" in options:
             _set_attention(module, options["attention"])
         if example.procedure is not None:

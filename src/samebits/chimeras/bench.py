@@ -20,10 +20,9 @@ class Bench:
         """The backend that was asked last, and so the one to blame for an error."""
         self.differed = False
 
-    def warm_up(self) -> None:
-        """Make every backend compile or export now."""
-        for index in range(len(self.sides)):
-            self.output(index, self._example)
+    def warm_up(self) -> list[Any]:
+        """Make every backend compile or export now. Returns their outputs for the example."""
+        return [self.output(index, self._example) for index in range(len(self.sides))]
 
     def output(self, index: int, call: Call) -> Any:
         """One backend's output for a call of one sample. With `batch=N`, the sample is its own neighbours."""

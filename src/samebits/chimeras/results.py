@@ -5,23 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from samebits.backends.runner import Evidence
+from samebits.comparison.results import Chimera as Chimera
 from samebits.results import Rate, document, plain
-
-
-@dataclass(frozen=True, eq=False)
-class Chimera:
-    """A valid input on which every backend gives another answer."""
-
-    index: int
-    name: str
-    input: Any
-    """A tensor in the shape and dtype of one sample, or a prompt's text."""
-    original: Any = field(metadata={"json": False})
-    answers: dict[str, int | str]
-    change: float
-    """The largest change to one pixel or feature, in the sample's own units, or the number of words changed."""
-    passes: int
-    """Forward and backward passes spent on it."""
 
 
 @dataclass(frozen=True)

@@ -3,31 +3,30 @@
 import itertools
 import math
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from samebits import progress
+from samebits import defaults, progress
 from samebits.backends.backend import BackendLike
-from samebits.backends.lineup import TIMEOUT, Lineup, check_limit, line_up
+from samebits.backends.lineup import Lineup, check_limit, line_up
 from samebits.chimeras.arena import Arena, Hunt
-from samebits.chimeras.bench import Bench, Spent
 from samebits.chimeras.domain import Domain, Point, Space
 from samebits.chimeras.lattice import lattice
+from samebits.chimeras.piecewise import search_piecewise
 from samebits.chimeras.plan import METHODS, Method, Plan
-from samebits.chimeras.pocket_analysis import measure_pockets
 from samebits.chimeras.results import Chimera, Search
+from samebits.chimeras.searcher import Quest, Searcher
 from samebits.chimeras.text_arena import TextArena
 from samebits.chimeras.word_search import WordSearch
 from samebits.comparison.answers import AnswerLike
 from samebits.comparison.prompted import text_of
-from samebits.errors import CannotRun, Crashed, UsageError
+from samebits.errors import CannotRun, UsageError
 from samebits.inputs.loading import open_source
 from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.inputs.sample import Sample, Source
@@ -37,8 +36,7 @@ from samebits.models.model import Model
 PASSES = 2000
 """For each sample and pair of backends. The paper's methods have their own numbers of steps."""
 TEXT_PASSES = 3000
-S = TypeVar("S")
-B = TypeVar("B", bound=Bench)
+_OTHERS = 256
 
 
 def search(
@@ -58,19 +56,25 @@ def search(
     budget: float | None = None,
     pockets: int = 0,
     isolate: bool = False,
-    timeout: float = TIMEOUT,
+    timeout: float = defaults.TIMEOUT,
+    ray: str | None = None,
+    resume: Path | str | None = None,
 ) -> Search:
     """Find, near each sample, a valid input on which every backend gives another answer.
 
     `images` is a path, prompts, or a tensor with samples first. The model receives `preprocess(images.float() /
     255)` for uint8, likewise for uint16, and floats as they are. `passes` limits the work on one sample; `budget`,
     in seconds, limits the whole search. `pockets` is the number of chimeras to measure the pockets of.
+    `ray` is a cluster's address or "local". `resume` is a folder that keeps unfinished work.
     """
     plan = Plan(method, target, domain or Domain(), answer, passes, budget, seed, pockets)
-    with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:
+    with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout, ray=ray, resume=resume) as lineup:
         if preprocess is not None:
             lineup.model = replace(lineup.model, preprocess=preprocess)
-        return search_inputs(lineup, images, labels, limit, plan)
+        found = search_inputs(lineup, images, labels, limit, plan)
+        if not (found.skipped or found.verdict):
+            lineup.finish()
+        return found
 
 
 def open_samples(images: object, labels: Any, model: Model, limit: int | None) -> Source:
@@ -90,14 +94,22 @@ def open_samples(images: object, labels: Any, model: Model, limit: int | None) -
     return Source(len(values), read)
 
 
-def search_lineup(lineup: Lineup, source: Source, plan: Plan, first: int = 0, stop: int | None = None) -> Search:
+def search_lineup(
+    lineup: Lineup, source: Source, plan: Plan, first: int = 0, stop: int | None = None, arena: type[Arena] = Arena
+) -> Search:
     """Search near the samples from index `first` up to `stop`."""
+    others = source
+    if lineup.on_cluster:
+        # A worker cannot read the caller's files, and the lattice search looks at no other samples.
+        held = list(itertools.islice(source.read(), 0 if plan.method == "lattice" else _OTHERS))
+        others = Source(len(held), lambda: iter(held))
 
-    def hunt(arena: Arena, index: int, sample: Sample, deadline: float) -> Chimera | None:
-        return _hunt(arena, index, sample, source, plan, deadline)
+    def hunt(opened: Arena, index: int, sample: Sample, deadline: float) -> Chimera | None:
+        return _hunt(opened, index, sample, others, plan, deadline)
 
     samples, total = itertools.islice(enumerate(source.read()), first, stop), (stop or source.count) - first
-    return _search(lineup, plan, samples, total, lambda sample: Arena(lineup, _only_tensor(sample), plan.rule), hunt)
+    quest = Quest(plan, lambda on, sample: arena(on, _only_tensor(sample), plan.rule), hunt)
+    return _search(lineup, quest, samples, total)
 
 
 def search_prompts(lineup: Lineup, prompts: list[Prompt], plan: Plan) -> Search:
@@ -113,7 +125,7 @@ def search_prompts(lineup: Lineup, prompts: list[Prompt], plan: Plan) -> Search:
     def hunt(arena: TextArena, index: int, prompt: Prompt, deadline: float) -> Chimera | None:
         return WordSearch(arena, index, prompt, plan.passes or TEXT_PASSES, deadline).run()
 
-    found = _search(lineup, plan, enumerate(prompts), len(prompts), lambda prompt: TextArena(lineup, prompt), hunt)
+    found = _search(lineup, Quest(plan, TextArena, hunt), enumerate(prompts), len(prompts))
     return replace(found, method="words")
 
 
@@ -124,66 +136,20 @@ def search_inputs(lineup: Lineup, inputs: object, labels: Any, limit: int | None
     return search_lineup(lineup, open_samples(inputs, labels, lineup.model, limit), plan)
 
 
-def _search(
-    lineup: Lineup,
-    plan: Plan,
-    samples: Iterable[tuple[int, S]],
-    total: int,
-    open_arena: Callable[[S], B],
-    hunt: Callable[[B, int, S, float], Chimera | None],
-) -> Search:
-    start, arena, chimeras, searched = time.monotonic(), None, [], 0
-    deadline = math.inf
-    verdict: Any = None
-    problem = measured = None
-    try:
-        with progress.task("Searching", total) as advance:
-            for index, sample in samples:
-                if arena is None:
-                    arena = open_arena(sample)
-                    arena.warm_up()
-                    if arena.fallback():
-                        break
-                    # Compiling a large model can take longer than the whole budget, so the clock starts after it.
-                    deadline = time.monotonic() + (plan.budget or math.inf)
-                try:
-                    chimera = hunt(arena, index, sample, deadline)
-                except Spent:
-                    chimera = None
-                    if time.monotonic() > deadline:
-                        break
-                chimeras += [chimera] if chimera else []
-                searched += 1
-                advance(1)
-                if time.monotonic() > deadline:
-                    break
-        if isinstance(arena, Arena) and chimeras and plan.pockets > 0 and time.monotonic() < deadline:
-            measured = measure_pockets(arena, [each.input for each in chimeras[: plan.pockets]], 16, plan.seed)
-        problem = arena.fallback() if arena else None
-        if not (problem or searched):
-            problem = "the time budget ran out on the first sample: raise it."
-        verdict = "inconclusive" if problem else None
-    except CannotRun as error:
-        verdict, problem = "inconclusive", str(error)
-    except Crashed as error:
-        culprit = arena.labels[arena.current] if arena else "a backend"
-        verdict, problem = "fault", f"{culprit} has a crash while running: {error}."
-    evidence = {side.backend.label: side.evidence() for side in arena.sides} if arena else {}
-    return Search(
-        lineup.model.name,
-        plan.method if isinstance(plan.method, str) else getattr(plan.method, "__name__", str(plan.method)),
-        plan.target,
-        {backend.label: evidence.get(backend.label) for backend in lineup.backends},
-        searched,
-        0 if verdict else total - searched,
-        chimeras,
-        bool(arena and arena.differed),
-        time.monotonic() - start,
-        verdict,
-        problem,
-        lineup.model.classes,
-        measured,
-    )
+def _search(lineup: Lineup, quest: Quest, samples: Iterator[tuple[int, Any]], total: int) -> Search:
+    if lineup.recordings:
+        raise UsageError(
+            "A recording cannot be searched, as it holds only its own inputs: "
+            "to see chimeras on its machine, record there with --probes."
+        )
+    head = next(samples)
+    samples = itertools.chain([head], samples)
+    with progress.task("Searching", total) as advance:
+        if lineup.on_cluster or lineup.checkpoint:
+            found = search_piecewise(lineup, quest, head[1], samples, advance)
+        else:
+            found = Searcher(lineup, quest).run(head[1], samples, quest.plan.budget, advance, pockets=True)
+    return replace(found, skipped=0 if found.verdict else total - found.searched)
 
 
 def _only_tensor(sample: Sample) -> Tensor:
@@ -197,7 +163,7 @@ def _hunt(arena: Arena, index: int, sample: Sample, source: Source, plan: Plan, 
     method = METHODS[plan.method] if isinstance(plan.method, str) else plan.method
 
     def others() -> Iterator[Tensor]:
-        candidates = map(_only_tensor, itertools.islice(source.read(), 256))
+        candidates = map(_only_tensor, itertools.islice(source.read(), _OTHERS))
         return (each for each in candidates if each.shape == values.shape)
 
     # Each sample has its own generator, so that its result does not depend on which others are searched.

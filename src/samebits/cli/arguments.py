@@ -1,19 +1,18 @@
 """Arguments and options that several commands share."""
 
+import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Model = Annotated[
-    str, Argument(help="file.py:name, package.module:name, timm:NAME, hf:ORG/NAME or a Hugging Face folder.")
-]
-Inputs = Annotated[
-    Path,
-    Argument(
-        help="A folder of images, a .npy, .npz, .safetensors or .parquet file, or prompts as .txt, .jsonl or .csv."
-    ),
-]
+_MODEL = "file.py:name, package.module:name, timm:NAME, hf:ORG/NAME, a Hugging Face folder or an .onnx file."
+_INPUTS = "A folder of images, a .npy, .npz, .safetensors or .parquet file, or prompts as .txt, .jsonl or .csv."
+Model = Annotated[str, Argument(help=_MODEL)]
+Inputs = Annotated[Path, Argument(help=_INPUTS)]
+ModelUnlessRecorded = Annotated[str | None, Argument(help=f"{_MODEL} Recordings compare without one.")]
+InputsUnlessRecorded = Annotated[Path | None, Argument(help=f"{_INPUTS} By default, those in the recording.")]
 On = Annotated[
     list[str],
     Option("--on", metavar="BACKEND", help="name or name:option=value,... Give two or more, the validated one first."),
@@ -30,3 +29,28 @@ Sweep = Annotated[bool, Option("--sweep", help="Also try serving conditions one 
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the result as JSON.")]
 Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Write a self-contained report.")]
 Out = Annotated[Path, Option("--out", "-o", metavar="FOLDER", help="Where to save chimeras.")]
+Junit = Annotated[Path | None, Option("--junit", metavar="FILE", help="Write JUnit XML.")]
+Sarif = Annotated[Path | None, Option("--sarif", metavar="FILE", help="Write SARIF 2.1.0.")]
+FailOn = Annotated[str, Option(help="Findings that give exit code 1; also: chimeras.")]
+MaxFlipRate = Annotated[float, Option(metavar="SHARE", help="Allow this share of changed answers: 0.01 is 1%.")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS|local", help="Share the work out over a Ray cluster.")]
+Resume = Annotated[Path | None, Option(metavar="FOLDER", help="Keep finished work here, and go on from it.")]
+
+
+def shared(answer: str, new_tokens: int, decode: str, seed: int, timeout: float) -> dict[str, Any]:
+    """The keywords that every function which compares takes."""
+    return {
+        "answer": answer,
+        "new_tokens": new_tokens,
+        "decode": decode,
+        "seed": seed,
+        "isolate": True,
+        "timeout": timeout,
+    }
+
+
+def reads(model: str | None, inputs: Path | None, on: Iterable[str] = ()) -> list[Path]:
+    """The files that a command may read, which none of its outputs may replace."""
+    named = [found for each in on for found in re.findall(r"\bfile\s*=\s*(.+?)\s*(?=,\s*\w+\s*=|$)", each)]
+    names = [model, model.rpartition(":")[0], model.rpartition("@")[0]] if model else []
+    return [Path(each) for each in (*names, inputs, *named) if each]

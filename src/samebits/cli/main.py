@@ -5,14 +5,17 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import samebits as sb
+from samebits import defaults
 from samebits.cli import arguments as arg
+from samebits.cli.record import record
 from samebits.cli.study import app as study
 from samebits.errors import SamebitsError, brief, printable
+from samebits.settings import read_settings
 
 app = typer.Typer(
     help="Is the model I tested the model I serve? Exit code: 0 nothing found, 1 findings, 2 could not check.",
@@ -22,6 +25,20 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(study, name="study")
+app.command()(record)
+
+
+@app.callback()
+def _apply_settings(context: typer.Context) -> None:
+    """[tool.samebits] gives the defaults of the checking commands."""
+    command = context.invoked_subcommand
+    if command not in (None, "demo", "backends", "study") and "--help" not in sys.argv:
+        settings = read_settings(Path.cwd())
+        if command == "record":
+            settings.pop("on", None)
+        if settings:
+            logging.getLogger("samebits").info("From [tool.samebits]: %s", printable(str(settings)))
+        context.default_map = {str(command): settings}
 
 
 @app.command()
@@ -51,28 +68,39 @@ def audit(
     model: arg.Model,
     inputs: arg.Inputs,
     on: arg.On,
-    budget: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Time to spend after the verdict.")] = 120,
-    search_samples: Annotated[int, typer.Option(min=1, metavar="N", help="Search near the first N samples.")] = 16,
-    fail_on: Annotated[str, typer.Option(help="Findings that give exit code 1; also: chimeras.")] = "fault,flips,nan",
+    budget: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="Time to spend after the verdict.")
+    ] = defaults.BUDGET,
+    search_samples: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Search near the first N samples.")
+    ] = defaults.SEARCH_SAMPLES,
+    fail_on: arg.FailOn = defaults.FAIL_ON,
+    max_flip_rate: arg.MaxFlipRate = 0.0,
     out: arg.Out = Path("chimeras"),
-    new_tokens: arg.NewTokens = 16,
-    decode: arg.Decode = "4",
+    new_tokens: arg.NewTokens = defaults.NEW_TOKENS,
+    decode: arg.Decode = str(defaults.DECODE),
     sweep: arg.Sweep = False,
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
-    timeout: arg.Timeout = 120,
+    timeout: arg.Timeout = defaults.TIMEOUT,
     json: arg.Json = None,
     html: arg.Html = None,
+    junit: arg.Junit = None,
+    sarif: arg.Sarif = None,
 ) -> None:
     """Compare and search, in one report."""
+    from samebits.cli.ci import CiFiles
     from samebits.cli.output import Output, parse_findings
 
-    output, failing = Output(json, html, out, _reads(model, inputs)), parse_findings(fail_on)
-    shared = _shared(answer, new_tokens, decode, seed, timeout)
+    reads = arg.reads(model, inputs, on)
+    output, failing = Output(json, html, out, reads), parse_findings(fail_on)
+    ci = CiFiles(junit, sarif, [json, html, *reads])
+    shared = arg.shared(answer, new_tokens, decode, seed, timeout)
     with output.working():
+        loaded = sb.load_model(model) if sweep else model
         result = sb.audit(
-            model,
+            loaded,
             inputs,
             on,
             limit=limit,
@@ -81,36 +109,55 @@ def audit(
             on_verdict=output.comparison,
             **shared,
         )
-        swept = sb.sweep(model, inputs, on, limit=limit, **shared) if sweep else None
+        swept = sb.sweep(loaded, inputs, on, limit=limit, **shared) if sweep else None
     output.rest_of_audit(result)
     output.save(result.chimeras)
+    ci.write(result, failing)
     output.finish(result, failing, swept)
 
 
 @app.command()
 def compare(
-    model: arg.Model,
-    inputs: arg.Inputs,
     on: arg.On,
-    new_tokens: arg.NewTokens = 16,
-    decode: arg.Decode = "4",
+    model: arg.ModelUnlessRecorded = None,
+    inputs: arg.InputsUnlessRecorded = None,
+    fail_on: arg.FailOn = defaults.FAIL_ON,
+    max_flip_rate: arg.MaxFlipRate = 0.0,
+    out: Annotated[Path | None, typer.Option("--out", "-o", metavar="FOLDER", help="Save probes that split.")] = None,
+    ray: arg.Ray = None,
+    resume: arg.Resume = None,
+    new_tokens: arg.NewTokens = defaults.NEW_TOKENS,
+    decode: arg.Decode = str(defaults.DECODE),
     sweep: arg.Sweep = False,
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
-    timeout: arg.Timeout = 120,
+    timeout: arg.Timeout = defaults.TIMEOUT,
     json: arg.Json = None,
     html: arg.Html = None,
+    junit: arg.Junit = None,
+    sarif: arg.Sarif = None,
 ) -> None:
     """Do the outputs agree, and if not, is it rounding?"""
-    from samebits.cli.output import Output
+    from samebits.cli.ci import CiFiles
+    from samebits.cli.output import Output, parse_findings
 
-    output = Output(json, html, None, _reads(model, inputs))
-    shared = _shared(answer, new_tokens, decode, seed, timeout)
+    if sweep and not (model and inputs):
+        raise sb.UsageError("A sweep runs the model: name MODEL and INPUTS.")
+    reads = arg.reads(model, inputs, on)
+    output, failing = Output(json, html, out, reads), parse_findings(fail_on)
+    ci = CiFiles(junit, sarif, [json, html, *reads])
+    shared = arg.shared(answer, new_tokens, decode, seed, timeout)
     with output.working():
-        output.comparison(result := sb.compare(model, inputs, on, limit=limit, **shared))
-        swept = sb.sweep(model, inputs, on, limit=limit, **shared) if sweep else None
-    output.finish(result, sweep=swept)
+        loaded = sb.load_model(model) if sweep and model else None
+        result = sb.compare(
+            loaded or model, inputs, on, limit=limit, max_flip_rate=max_flip_rate, ray=ray, resume=resume, **shared
+        )
+        output.comparison(result)
+        swept = sb.sweep(loaded, inputs, on, limit=limit, **shared) if loaded else None
+    output.save(result.chimeras)
+    ci.write(result, failing)
+    output.finish(result, failing, swept)
 
 
 @app.command()
@@ -130,17 +177,23 @@ def search(
     budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Stop after this long.")] = None,
     pockets: Annotated[int, typer.Option(min=0, metavar="N", help="Measure the pockets around N chimeras.")] = 0,
     out: arg.Out = Path("chimeras"),
+    ray: arg.Ray = None,
+    resume: arg.Resume = None,
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
-    timeout: arg.Timeout = 120,
+    timeout: arg.Timeout = defaults.TIMEOUT,
     json: arg.Json = None,
     html: arg.Html = None,
+    junit: arg.Junit = None,
+    sarif: arg.Sarif = None,
 ) -> None:
     """Find valid inputs on which the answers differ."""
+    from samebits.cli.ci import CiFiles
     from samebits.cli.output import Output
 
-    output = Output(json, html, out, _reads(model, inputs))
+    reads = arg.reads(model, inputs, on)
+    output, ci = Output(json, html, out, reads), CiFiles(junit, sarif, [json, html, *reads])
     domain = sb.Domain(_numbers(step), _numbers(low), _numbers(high), max_change)
     with output.working():
         result = sb.search(
@@ -158,25 +211,13 @@ def search(
             pockets=pockets,
             isolate=True,
             timeout=timeout,
+            ray=ray,
+            resume=resume,
         )
     output.search(result)
     output.save(result.chimeras)
+    ci.write(result)
     output.finish(result)
-
-
-def _shared(answer: str, new_tokens: int, decode: str, seed: int, timeout: float) -> dict[str, Any]:
-    return {
-        "answer": answer,
-        "new_tokens": new_tokens,
-        "decode": decode,
-        "seed": seed,
-        "isolate": True,
-        "timeout": timeout,
-    }
-
-
-def _reads(model: str, inputs: Path) -> list[Path]:
-    return [inputs, Path(model.rpartition(":")[0])]
 
 
 def _numbers(text: str | None) -> list[float] | None:

@@ -27,6 +27,7 @@ def chimeras(
     only: Annotated[list[str] | None, Option(metavar="WORDS", help="Only experiments with all these words.")] = None,
     show: Annotated[bool, Option("--show", help="Print what is finished, and measure nothing.")] = False,
     seed: arg.Seed = 0,
+    ray: arg.Ray = None,
     json: arg.Json = None,
 ) -> None:
     """Möller et al., "Adversarial Inputs for Linear Algebra Backends"."""
@@ -38,7 +39,7 @@ def chimeras(
     output, data = Output(json, None), Data(fashion, cifar, imagenet, fashion_weights, cifar_weights)
     scale = "quick" if quick else "paper" if paper else "default"
     with output.working():
-        result = study_chimeras(out, data, on or (), scale=scale, only=only or (), measure=not show, seed=seed)
+        result = study_chimeras(out, data, on or (), scale=scale, only=only or (), measure=not show, seed=seed, ray=ray)
     output.study(result)
     if json:
         write_json(result, json)

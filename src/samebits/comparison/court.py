@@ -20,9 +20,9 @@ _ROWS_AT_ONCE = 2**20
 
 
 class Court:
-    def __init__(self, model: Model, seed: int) -> None:
+    def __init__(self, model: Model, seed: int, judge_all: bool = False) -> None:
         self._model = model
-        self._seed = seed
+        self._seed, self._judge_all = seed, judge_all
         self._sampler = Sampler(seed)
         self.judges: dict[tuple[torch.dtype, float], Judge] = {}
 
@@ -49,7 +49,9 @@ class Court:
         done = self._sampler.urgent(scores, notable)
         if self._try(call, seen, done, scores, samples):
             return
-        rest = self._sampler.further(scores, notable, done, sum(each.reference.work for each in self.judges.values()))
+        spent = sum(each.reference.work for each in self.judges.values())
+        everything = [row for row in range(len(scores)) if row not in done]
+        rest = everything if self._judge_all else self._sampler.further(scores, notable, done, spent)
         size = sum(each.numel() for each in call.tensors.values()) // call.samples
         step = max(1, _ROWS_AT_ONCE // max(1, size))
         for start in range(0, len(rest), step):

@@ -38,6 +38,7 @@ class Ruling:
     fault: Fault | None = None
     errors: list[float] = field(default_factory=list)
     """The largest absolute error of each sample judged."""
+    envelope: Envelope | None = None
 
 
 class Judge:
@@ -109,7 +110,7 @@ class Judge:
             fault = self._side_effect(seen, envelope)
         if fault is not None:
             self.require_repeatable(call, truth)
-        return Ruling(fault, errors)
+        return Ruling(fault, errors, envelope)
 
     def _wrong_values(
         self, side: str, outputs: trees.Leaves, envelope: Envelope, excess: Excess, call: Call, samples: Sequence[int]

@@ -1,6 +1,6 @@
 """What `compare` returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from samebits.backends.runner import Evidence
@@ -81,6 +81,34 @@ class Tokens:
     divergences: list[Divergence]
 
 
+@dataclass(frozen=True, eq=False)
+class Chimera:
+    """A valid input on which every backend gives another answer."""
+
+    index: int
+    name: str
+    input: Any
+    """A tensor in the shape and dtype of one sample, or a prompt's text."""
+    original: Any = field(metadata={"json": False})
+    answers: dict[str, int | str]
+    change: float
+    """The largest change to one pixel or feature, in the sample's own units, or the number of words changed."""
+    passes: int
+    """Forward and backward passes spent on it."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """One circumstance in which a recording and the run that it is compared with differ."""
+
+    what: str
+    first: str
+    second: str
+
+    def __str__(self) -> str:
+        return f"{self.what} from {self.first} to {self.second}"
+
+
 @dataclass(frozen=True)
 class Pair:
     """One backend against the first."""
@@ -98,10 +126,18 @@ class Pair:
     """With `margins`, one for each sample: the largest difference in its scores."""
     max_cosine_distance: float | None = None
     tokens: Tokens | None = None
+    changes: list[Change] = field(default_factory=list)
+    max_flip_rate: float = 0.0
+    """The share of changed answers that is allowed."""
+
+    @property
+    def too_many_flips(self) -> bool:
+        answered = self.flip_rate.total if self.flip_rate else 1
+        return len(self.flips) / answered > self.max_flip_rate
 
     @property
     def ok(self) -> bool:
-        return self.verdict in ("identical", "rounding") and not self.flips
+        return self.verdict in ("identical", "rounding") and not self.too_many_flips
 
     @property
     def summary(self) -> str:
@@ -124,6 +160,12 @@ class Pair:
         if self.flips:
             shown = ", ".join(map(str, self.flips[:10])) + ", ..." * (len(self.flips) > 10)
             lines.append(f"Changed answers: {self.flip_rate}, at samples {shown}.")
+        if self.flips and self.max_flip_rate:
+            lines.append(
+                f"That is {'over' if self.too_many_flips else 'within'} the allowed {100 * self.max_flip_rate:g}%."
+            )
+        if self.changes:
+            lines.append(f"What changed: {'; '.join(map(str, self.changes))}.")
         return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
@@ -139,6 +181,13 @@ class Comparison:
     nan_samples: list[int]
     """Samples with finite inputs on which every backend gave NaN."""
     notes: list[str]
+    chimeras: list[Chimera] = field(default_factory=list)
+    """The recorded probes on which the answers differ."""
+    probes: Rate | None = None
+
+    def allowing(self, max_flip_rate: float) -> "Comparison":
+        """The same result, in which up to that share of changed answers is no finding."""
+        return replace(self, pairs=[replace(pair, max_flip_rate=max_flip_rate) for pair in self.pairs])
 
     @property
     def sides(self) -> list[SideResult]:
@@ -162,7 +211,8 @@ class Comparison:
 
     @property
     def findings(self) -> set[str]:
-        present = {"fault": self.verdict == "fault", "flips": self.flips, "nan": self.nan_samples}
+        flips = any(pair.too_many_flips for pair in self.pairs)
+        present = {"fault": self.verdict == "fault", "flips": flips, "nan": self.nan_samples, "chimeras": self.chimeras}
         return {name for name, found in present.items() if found}
 
     @property
@@ -172,13 +222,17 @@ class Comparison:
             return f"Do not rely on {faulty} for this model until the fault is fixed or worked around."
         if self.verdict == "inconclusive":
             return "Nothing is cleared yet: remove the cause above and run the check again."
-        if self.flips:
+        if "flips" in self.findings:
             return (
                 "Validate on the backend that you serve, or raise the precision, since these answers hang on rounding."
             )
         if self.nan_samples:
             return "Find where the model itself makes NaN: the backends only agree on it."
-        if self.verdict == "identical" or self.answer not in ("argmax", "tokens"):
+        if self.flips:
+            return "Nothing to fix, as no more answers changed than you allow."
+        if self.chimeras:
+            return "No answer on your inputs changed. If strangers choose them, validate and serve on one backend."
+        if self.verdict == "identical" or self.probes or self.answer not in ("argmax", "tokens"):
             return "Nothing to fix for inputs like these."
         return "No answer changed. To see whether crafted inputs can split the backends, run samebits search."
 

@@ -104,7 +104,7 @@ class Rounding(Widening):
         if name in _SUMS:
             size += inner * _stagnation(values[0], _length(operation, values, exact[0]))
         results = [self._shaken(each, size) if is_float(each) else each for each in results]
-        if (scale := _absolute_error(name, values[0])) is not None:
+        if (scale := _absolute_error(name, exact[0] if name == "onnx_sum" else values[0])) is not None:
             # The sum under a logarithm is kept in the model's own dtype.
             blurred = results[0] + self._noise(results[0]) * ((max(inner, stored) if "log" in name else inner) * scale)
             results[0] = blurred.abs() if name in ("sigmoid", "softplus") else blurred
@@ -186,6 +186,8 @@ def _absolute_error(name: str, data: Tensor) -> Tensor | float | None:
         return 1.0
     if name in _ABSOLUTE_TIMES_INPUT:
         return data.abs().clamp(max=8)
+    if name == "onnx_sum":
+        return 4 * data.nan_to_num(0, 0, 0).square().mean().sqrt()
     if name.startswith(("upsample", "_upsample", "grid_sampler")):
         # Coordinates are rounded, and their error grows with the image.
         typical = data.nan_to_num(0, 0, 0).square().mean(tuple(range(2, data.ndim)), keepdim=True).sqrt()

@@ -1,30 +1,53 @@
 """One comparison, fed a call at a time."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits import floats, trees
+from samebits.backends.backend import Backend
 from samebits.backends.lineup import Lineup
 from samebits.comparison import answers
 from samebits.comparison.answers import Answer
+from samebits.comparison.changes import changes
 from samebits.comparison.court import Court
 from samebits.comparison.judge import Seen
+from samebits.comparison.replay import RecordedWitness
 from samebits.comparison.results import Comparison, Pair, SideResult, Verdict
+from samebits.comparison.stored_court import StoredCourt
 from samebits.comparison.tally import Tally, comparable
 from samebits.comparison.witness import Witness, same_observation
 from samebits.inputs.call import Call
 
 
+def _summon(backend: Backend, lineup: Lineup) -> Witness:
+    return (RecordedWitness if backend.recording else Witness)(backend, lineup)
+
+
+@dataclass(frozen=True)
+class Hearing:
+    """Who stands for each backend, and whether every sample gets the reference."""
+
+    summon: Callable[[Backend, Lineup], Witness] = _summon
+    judge_all: bool = False
+
+
+USUAL = Hearing()
+
+
 class Session:
-    def __init__(self, lineup: Lineup, answer: Answer | None, seed: int) -> None:
+    def __init__(self, lineup: Lineup, answer: Answer | None, seed: int, hearing: Hearing = USUAL) -> None:
         self._lineup, self._answer = lineup, answer
-        self.witnesses = [Witness(backend, lineup) for backend in lineup.backends]
+        self.witnesses = [hearing.summon(backend, lineup) for backend in lineup.backends]
         self.tallies = {witness: Tally() for witness in self.witnesses[1:]}
-        self.court = Court(lineup.model, seed)
+        self._recorded = [each for each in self.witnesses if isinstance(each, RecordedWitness)]
+        model = lineup.model
+        self.court = (
+            Court(model, seed, hearing.judge_all) if lineup.has_model else StoredCourt(model, seed, self.witnesses)
+        )
         self._embeddings: dict[Witness, list[Tensor]] = {witness: [] for witness in self.witnesses}
         self._nan_samples: set[int] = set()
         self._templates: dict[str, Any] = {}
@@ -33,7 +56,8 @@ class Session:
 
     @property
     def running(self) -> bool:
-        return any(witness.running for witness in self.witnesses)
+        """A backend whose recording has dropped out has nothing left to be compared with."""
+        return sum(witness.running for witness in self.witnesses) > any(not each.running for each in self._recorded)
 
     def add(self, call: Call, sizes: Sequence[int] | None = None) -> None:
         """`sizes` are those of the calls that were joined to make this one."""
@@ -82,6 +106,9 @@ class Session:
         if any(each.effects for each in seen.values()):
             scores, notable = scores.amax(0, keepdim=True), notable.any(0, keepdim=True)
         self.court.hear(call, seen, scores, notable, samples)
+        for witness in self._recorded:
+            if witness.fault and witness.running and self._lineup.has_model:
+                witness.question_fault(self.court.judge_of(witness, call))
 
     def _add_nans(self, call: Call, seen: dict[Witness, Seen], samples: Sequence[int]) -> Tensor:
         """Returns the rows with a NaN or an infinity, where backends may be wrong together."""
@@ -145,7 +172,13 @@ class Session:
             if witness.by_answers and self._answer is None:
                 witness.doubt = witness.doubt or "int8 is judged by its answers, and none is known: set answer."
         sides = {witness: witness.result() for witness in self.witnesses}
-        pairs = [_pair(sides[first], sides[witness], tally) for witness, tally in self.tallies.items()]
+        pairs = [
+            replace(
+                _pair(sides[first], sides[witness], Tally() if first.dismissed or witness.dismissed else tally),
+                changes=changes(first, witness, sides),
+            )
+            for witness, tally in self.tallies.items()
+        ]
         answer = self._answer.name if self._answer and self._answer.kind != "auto" else None
         return Comparison(
             self._lineup.model.name, self.samples, answer, pairs, sorted(self._nan_samples), self._notes()
@@ -158,11 +191,17 @@ class Session:
                 f"Every backend gave NaN from finite inputs on {len(self._nan_samples):,} samples, "
                 f"first on sample {min(self._nan_samples)}."
             )
-        if 0 < (judged := max(len(witness.errors) for witness in self.witnesses)) < self.samples:
-            notes.append(
-                f"The float64 reference ran on {judged:,} of {self.samples:,} samples: "
-                "those that differed most, the changed ones and a random few."
-            )
+        judged = max(sum(sample < self.samples for sample in witness.errors) for witness in self.witnesses)
+        if 0 < judged < self.samples:
+            which = "those that differed most, the changed ones and a random few"
+            if len(self.witnesses) == 1 or not self._lineup.has_model:
+                which = "those that were chosen for the recording"
+            notes.append(f"The float64 reference ran on {judged:,} of {self.samples:,} samples: {which}.")
+        for recording in (each.recording for each in self._recorded if each.running):
+            if self.samples < recording.samples and all(each.running for each in self.witnesses):
+                notes.append(
+                    f"Only the first {self.samples:,} of {recording.samples:,} samples in {recording} were compared."
+                )
         if self._answer and self._answer.assumed and not self._lineup.model.classes:
             what = "the argmax of the output" if self._answer.kind == "argmax" else "the integer outputs"
             notes.append(f"The answer is taken to be {what}; set answer (--answer) if it is not.")

@@ -10,9 +10,10 @@ from samebits.backends.lineup import Lineup
 from samebits.backends.prompting import NO_TOKEN, Generate, Score, prompt_call
 from samebits.comparison.judge import Seen
 from samebits.comparison.results import Comparison, Fault
-from samebits.comparison.session import Session
+from samebits.comparison.session import USUAL, Hearing, Session
 from samebits.comparison.token_tally import TOP_K, TokenTally
 from samebits.comparison.witness import Witness
+from samebits.inputs.call import Call
 from samebits.inputs.prompts import Prompt
 from samebits.models.text import Text
 
@@ -20,8 +21,16 @@ _RANDOM_COLUMNS = 16
 
 
 class TextSession(Session):
-    def __init__(self, lineup: Lineup, text: Text, prompts: Sequence[Prompt], new_tokens: int, seed: int) -> None:
-        super().__init__(lineup, None, seed)
+    def __init__(
+        self,
+        lineup: Lineup,
+        text: Text,
+        prompts: Sequence[Prompt],
+        new_tokens: int,
+        seed: int,
+        hearing: Hearing = USUAL,
+    ) -> None:
+        super().__init__(lineup, None, seed, hearing)
         self._text, self._prompts, self._new_tokens = text, prompts, new_tokens
         # Every prompt is checked before any work, so that a bad one cannot waste it.
         self._encoded = [text.encode(prompt, new_tokens) for prompt in prompts]
@@ -29,6 +38,7 @@ class TextSession(Session):
         self._tokens = {witness: TokenTally(text, prompts) for witness in self.tallies}
         self._generator = torch.Generator().manual_seed(seed)
         self._decoded = 0
+        self._forced: dict[Witness, set[int]] = {}
 
     @property
     def flipped(self) -> list[int]:
@@ -37,14 +47,27 @@ class TextSession(Session):
     def _generate(self, samples: Sequence[int], with_logits: bool) -> Generate:
         return Generate.of(self._text, 1 if self._prompts[samples[0]].alone else self._new_tokens, with_logits)
 
+    def writing(self, samples: Sequence[int]) -> Call:
+        return prompt_call(self._generate(samples, False), [self._encoded[each] for each in samples])
+
+    def _written(self, samples: Sequence[int]) -> Tensor | None:
+        """The tokens to score. A recording has scored only its own, so recordings go first and as far as they agree."""
+        call = self.writing(samples)
+        held = {w: seen.outputs["tokens"] for w in self._recorded if (seen := w.observe(call, None, samples[0]))}
+        if not held:
+            written = next(filter(None, (each.observe(call, None, samples[0]) for each in self.witnesses)), None)
+            return None if written is None else written.outputs["tokens"]
+        for witness, first, second in self._pairs(dict(held.items())):
+            self.tallies[witness].flips |= {
+                samples[row] for row in (first != second).any(1).nonzero().flatten().tolist()
+            }
+        return _shared(list(held.values()))
+
     def force(self, samples: Sequence[int]) -> None:
         """Generate on the first backend that runs, and have every backend score those tokens in one pass."""
         prompts = [self._encoded[each] for each in samples]
-        writing = prompt_call(self._generate(samples, False), prompts)
-        written = next(filter(None, (each.observe(writing, None, samples[0]) for each in self.witnesses)), None)
-        if written is None:
+        if (tokens := self._written(samples)) is None:
             return
-        tokens = written.outputs["tokens"]
         tokens = tokens[:, : int((tokens != NO_TOKEN).sum(1).max())]
         call = prompt_call(Score.of(self._text), prompts, tokens=tokens)
         seen = self.observe(call, None, samples)
@@ -72,17 +95,15 @@ class TextSession(Session):
         """Let every backend write its own text, a token at a time, and compare them as far as they agree."""
         if not self._decoded:
             self.court.start_afresh()
+            self._forced = {witness: set(witness.errors) for witness in self.witnesses}
         self._decoded += len(samples)
         call = prompt_call(self._generate(samples, True), [self._encoded[each] for each in samples])
-        able = [witness for witness in self.witnesses if witness.backend.runner.keeps_cache]
+        able = [witness for witness in self.witnesses if witness.backend.traits.keeps_cache]
         seen = {witness: each for witness in able if (each := witness.observe(call, None, samples[0]))}
         if not seen:
             return
         written = {witness: each.outputs["tokens"] for witness, each in seen.items()}
-        shared = next(iter(written.values()))
-        parted = torch.stack([each != shared for each in written.values()]).any(0)
-        # The step at which the texts part still has the same context on every backend. Later ones do not.
-        shared = shared.masked_fill(parted.cumsum(1) - parted.long() > 0, NO_TOKEN)
+        shared = _shared(list(written.values()))
         logits = {
             key: each.outputs["logits"].masked_fill_((shared == NO_TOKEN)[..., None], 0) for key, each in seen.items()
         }
@@ -92,13 +113,15 @@ class TextSession(Session):
             changed = self._tokens[witness].add_decoded(samples, shared, first, second, *texts)
             self.tallies[witness].flips |= {samples[row] for row in changed.nonzero().flatten().tolist()}
             flipped |= changed
-        sound = [witness for witness in seen if witness.fault is None]
+        cleared = {witness: self._forced[witness] for witness in seen if witness.fault is None}
         self._weigh_logits(
             samples, shared, {key: replace(seen[key], outputs={"": logits[key]}) for key in seen}, flipped
         )
-        for witness in sound:
+        for witness, forced in cleared.items():
             if isinstance(fault := witness.fault, Fault):
-                witness.fault = replace(fault, message=f"{fault.message} (only in token-by-token decoding)")
+                # Only a prompt that passed the reference under teacher forcing shows that decoding is to blame.
+                where = "only" if fault.sample in forced else "seen"
+                witness.fault = replace(fault, message=f"{fault.message} ({where} in token-by-token decoding)")
 
     def _pairs(self, logits: dict[Witness, Tensor]) -> list[tuple[Witness, Tensor, Tensor]]:
         first = logits.get(self.witnesses[0])
@@ -145,7 +168,7 @@ class TextSession(Session):
         notes = [
             f"{witness.backend.label} keeps no KV cache, so its token-by-token decoding was not checked."
             for witness in self.witnesses
-            if not witness.backend.runner.keeps_cache
+            if not witness.backend.traits.keeps_cache
         ]
         if self._decoded < self.samples:
             notes.append(
@@ -153,3 +176,9 @@ class TextSession(Session):
                 "set decode (--decode) to all for the rest."
             )
         return replace(plain, answer="tokens", pairs=pairs, notes=[*plain.notes, *notes])
+
+
+def _shared(texts: list[Tensor]) -> Tensor:
+    """The step at which the texts part still has the same context on every backend. Later ones do not."""
+    parted = torch.stack([each != texts[0] for each in texts]).any(0)
+    return texts[0].masked_fill(parted.cumsum(1) - parted.long() > 0, NO_TOKEN)

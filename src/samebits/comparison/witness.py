@@ -13,6 +13,7 @@ from samebits.comparison.judge import Ruling, Seen
 from samebits.comparison.results import Fault, SideResult
 from samebits.errors import CannotRun, Crashed
 from samebits.inputs.call import Call
+from samebits.models.copying import tensor_digests
 from samebits.results import Rate
 
 
@@ -21,6 +22,8 @@ class Witness:
         self.backend, self._lineup = backend, lineup
         self._side: Side | None = None
         self.running = True
+        self.dismissed = False
+        """It turned out to be of another job, so how its outputs differ says nothing."""
         self.fault: Fault | None = None
         self.doubt: str | None = None
         self.repeatable: bool | None = None
@@ -33,7 +36,7 @@ class Witness:
         if not self.running:
             return None
         try:
-            self._side = self._side or self._lineup.open(self.backend, call)
+            self._side = self._side or self._lineup.resumable(self._lineup.open(self.backend, call))
             start = time.monotonic()
             observation = self._side.observe(call, sizes)
             self._lineup.took(self.backend, time.monotonic() - start)
@@ -45,15 +48,17 @@ class Witness:
             else:
                 self.fault = self.fault or Fault(self.backend.label, "crash", f"a crash while running: {error}", offset)
             return None
-        runner, options = self.backend.runner, self.backend.options
-        return Seen(
-            self.backend.label,
-            trees.leaves(observation.output),
-            observation.effects,
-            runner.writes_inputs,
-            runner.is_foreign(options) and "dtype" in options,
-            self.by_answers,
-        )
+        return self.seen(trees.leaves(observation.output), observation.effects)
+
+    def seen(self, outputs: trees.Leaves, effects: trees.Leaves) -> Seen:
+        traits = self.backend.traits
+        return Seen(self.backend.label, outputs, effects, traits.writes_inputs, traits.declares_dtype, self.by_answers)
+
+    def environment(self) -> dict[str, str]:
+        return self._lineup.environment(self.backend)
+
+    def weights(self) -> dict[str, str]:
+        return tensor_digests(self._lineup.model.module)
 
     def hear(self, ruling: Ruling, samples: Sequence[int]) -> None:
         self.fault = self.fault or ruling.fault

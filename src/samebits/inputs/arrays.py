@@ -44,6 +44,9 @@ def _npy_column(open_stream: Callable[[], IO[bytes]]) -> Column:
     with open_stream() as stream:
         shape, by_columns, dtype = _header(stream)
 
+    if by_columns and math.prod(shape) > MAX_SAMPLE_ELEMENTS:
+        raise ValueError(f"it is in Fortran order, which is read whole, and has over {MAX_SAMPLE_ELEMENTS:,} elements")
+
     def rows() -> Iterator[Tensor]:
         # Reading in sequence keeps memory flat, also inside a compressed archive, which cannot be mapped.
         with open_stream() as stream:

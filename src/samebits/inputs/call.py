@@ -1,5 +1,6 @@
 """One call of a model, and how to cut and join calls along their samples."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from samebits import trees
 from samebits.errors import UsageError
-from samebits.floats import dtype_name
+from samebits.floats import digest, dtype_name
 
 Forward = Callable[["Call"], Any]
 
@@ -61,6 +62,11 @@ class Call:
     def form(self) -> str:
         """Equal for calls that differ only in their tensors' values and shapes."""
         return repr(trees.map_tensors((self.args, self.kwargs), lambda tensor: (tensor.dtype, tensor.ndim)))
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for calls with the same arguments."""
+        return hashlib.sha256(" ".join([self.form, *map(digest, self.tensors.values())]).encode()).hexdigest()
 
     @property
     def procedure(self) -> Procedure | None:

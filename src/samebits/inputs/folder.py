@@ -3,25 +3,50 @@
 import os
 import re
 import unicodedata
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from samebits.errors import UsageError
-from samebits.inputs.pictures import SUFFIXES, read_picture
-from samebits.inputs.sample import ImageNeeds, Source
+from samebits.inputs.arrays import open_npy
+from samebits.inputs.pictures import SUFFIXES, UNREADABLE, read_picture
+from samebits.inputs.sample import ImageNeeds, Sample, Source
 from samebits.inputs.tables import read_table
+from samebits.trees import MAX_DEPTH
+
+_SAVED_ARRAY = re.compile(r"(.*/)?\d{5,}-[\w-]*-[0-9a-f]{8}\.npy")
+"""The name of a saved chimera that is no picture."""
 
 
 def open_folder(folder: Path, needs: ImageNeeds) -> Source:
-    names = []
-    for parent, children, files in os.walk(folder, followlinks=True):
-        children[:] = [child for child in children if not child.startswith((".", "__MACOSX"))]
-        pictures = [file for file in files if Path(file).suffix.lower() in SUFFIXES and not file.startswith(".")]
-        names += [Path(parent, file).relative_to(folder).as_posix() for file in pictures]
+    files = sorted(_files(folder, ()))
+    if foreign := next((name for name in files if Path(name).suffix.lower() in UNREADABLE), None):
+        raise UsageError(f"Cannot read the image {foreign} in {folder}: convert it to PNG or JPEG, or remove it.")
+    names = [name for name in files if Path(name).suffix.lower() in SUFFIXES or _SAVED_ARRAY.fullmatch(name)]
     if not names:
         raise UsageError(f"The folder {folder} holds no images: name one with .png, .jpg or similar files in it.")
-    names.sort()
     labels = _labels(folder, names)
-    return Source(len(names), lambda: (read_picture(folder / name, name, labels.get(name), needs) for name in names))
+
+    def read(name: str) -> Sample:
+        if name.endswith(".npy"):
+            return replace(next(open_npy(folder / name, needs).read()), name=name, alone=True)
+        return read_picture(folder / name, name, labels.get(name), needs)
+
+    return Source(len(names), lambda: map(read, names))
+
+
+def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[str]:
+    """Links are followed, except one that leads back to a folder above it."""
+    if len(above) > MAX_DEPTH:
+        raise UsageError(f"{folder} lies more than {MAX_DEPTH} folders deep: move its images up.")
+    above = (*above, folder.resolve())
+    for entry in os.scandir(folder):
+        if entry.name.startswith((".", "__MACOSX")):
+            continue
+        if not entry.is_dir():
+            yield entry.name
+        elif Path(entry).resolve() not in above:
+            yield from (f"{entry.name}/{name}" for name in _files(Path(entry), above))
 
 
 def open_picture(file: Path, needs: ImageNeeds) -> Source:

@@ -13,7 +13,25 @@ from samebits.errors import UsageError, brief
 from samebits.inputs.sample import ImageNeeds, Sample
 
 MAX_PIXELS = 80_000_000
-SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"}
+SUFFIXES = {
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".ppm",
+    ".pgm",
+    ".pbm",
+    ".pnm",
+    ".avif",
+}
+UNREADABLE = {".heic", ".heif", ".jxl", ".jp2", ".dng", ".dcm"}
+"""Pictures all the same, so a folder that has them must not seem to have been checked whole."""
 # Naming the formats keeps a renamed file from reaching a plug-in, such as EPS, that runs another program.
 _FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF"]
 _CHIMERA_KEY = "samebits-chimera-axes"
@@ -30,7 +48,8 @@ def read_picture(file: Path | io.BytesIO, name: str, label: int | None, needs: I
                 # It was found after the model's resize and crop, and a second pass would move it off the boundary.
                 pixels = _pixels(image)
                 return Sample(name, {"0": pixels[0] if axes == "2" else pixels}, answer, alone=True)
-            upright = _eight_bit(ImageOps.exif_transpose(image))
+            ImageOps.exif_transpose(image, in_place=True)
+            upright = _eight_bit(image)
             grey = needs.channels == 1 or (needs.channels is None and upright.mode in ("1", "L", "LA"))
             plain = upright.convert("L" if grey else "RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -43,6 +62,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
         raise ValueError("its pixels are floats, which belong in a .npy file")
     if not image.mode.startswith("I"):
         return image
+    if image.mode == "I" and image.format not in ("PNG", "PPM"):
+        raise ValueError("its pixels are signed or 32-bit integers of unknown range, which belong in a .npy file")
     # Pillow's own conversion clips 16-bit grey at 255 instead of scaling it.
     return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -19,6 +20,15 @@ def read_text(path: Path) -> str:
         text = "\0"
     if "\0" in text:
         raise UsageError(f"{path} is not UTF-8 text: save it again with that encoding.")
+    return _unfenced(text)
+
+
+def _unfenced(text: str) -> str:
+    """Without the Markdown fence around a file that was pasted from a page or a chat. Lines keep their numbers."""
+    first, _, rest = text.strip().partition("\n")
+    inside, _, last = rest.rpartition("\n")
+    if re.fullmatch(r"(```+|~~~+) ?\w*\s*", first) and re.fullmatch(r"\s*(```+|~~~+)", last):
+        return text[: text.index(first)] + "\n" + inside
     return text
 
 

@@ -100,3 +100,11 @@ def weights_digest(module: nn.Module) -> str:
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
         digest.update(floats.bits(tensor.detach().to_dense().cpu().reshape(-1)).contiguous().numpy().data)
     return digest.hexdigest()
+
+
+def tensor_digests(module: nn.Module) -> dict[str, str]:
+    return {name: floats.digest(each)[:32] for name, each in (*module.named_parameters(), *module.named_buffers())}
+
+
+def combined_digest(digests: dict[str, str]) -> str:
+    return hashlib.sha256(" ".join(digests.values()).encode()).hexdigest()

@@ -13,8 +13,10 @@ from samebits.errors import SamebitsError, UsageError, brief
 from samebits.inputs.sample import ImageNeeds
 from samebits.models import hf, hub
 from samebits.models.copying import Function
+from samebits.models.exported_program import is_program, load_program
 from samebits.models.importing import import_object
 from samebits.models.model import Model
+from samebits.models.onnx_graph.module import load_onnx
 
 ModelLike = Model | Callable[..., Any] | str | os.PathLike[str]
 
@@ -46,10 +48,14 @@ def _load(spec: str) -> Model:
         return hub.load_timm(spec)
     if spec.startswith("hf:") or hf.is_folder(spec):
         return hf.load_hf(spec)
+    if spec.lower().endswith(".onnx"):
+        return load_onnx(spec)
+    if is_program(spec):
+        return replace(_wrap(load_program(spec)), name=spec, source=spec)
     if ":" not in spec:
         raise UsageError(
             f"{spec!r} is not a model: write file.py:name, package.module:name, timm:NAME, hf:ORG/NAME, "
-            "or the path of a Hugging Face folder."
+            "or the path of an .onnx file or a Hugging Face folder."
         )
     found = built(import_object(spec))
     return replace(found if isinstance(found, Model) else _wrap(found), name=spec, source=spec)

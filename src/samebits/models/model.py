@@ -26,6 +26,8 @@ class Model:
     needs: ImageNeeds = field(default_factory=ImageNeeds)
     classes: tuple[str, ...] = ()
     text: Text | None = None
+    scales_pixels: bool = True
+    """False for a model that takes 8-bit or 16-bit values as they are."""
 
     @cached_property
     def dtype(self) -> torch.dtype | None:
@@ -41,7 +43,7 @@ class Model:
 
     def prepare(self, stored: Tensor) -> Tensor:
         """Turn a batch as a file stores it into what the module takes."""
-        if self.is_pixels(stored):
+        if self.is_pixels(stored) and self.scales_pixels:
             return self.from_unit(stored.float() / torch.iinfo(stored.dtype).max)
         return stored.to(self.dtype or torch.float32) if stored.is_floating_point() else stored
 

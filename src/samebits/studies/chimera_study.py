@@ -3,7 +3,9 @@
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 from samebits import ambient, progress
 from samebits.backends.backend import list_backends, parse_backends
 from samebits.chimeras.tug_of_war import TugOfWar
+from samebits.cluster import Pool, connect
 from samebits.errors import UsageError
 from samebits.models.copying import weights_digest
 from samebits.results import Rate, document, plain
@@ -115,17 +118,19 @@ def study_chimeras(
     only: Sequence[str] = (),
     measure: bool = True,
     seed: int = 0,
+    ray: str | None = None,
 ) -> Study:
     """Run what `folder` does not hold yet, and return every finished figure.
 
     `only` keeps experiments whose table and name contain all the words of one of its entries. Pieces run in
-    rounds, so an interrupted study has some samples of each experiment.
+    rounds, so an interrupted study has some samples of each experiment. With `ray`, every node must see `folder`
+    and the data.
     """
     if scale not in SCALES:
         raise UsageError(f"There is no scale {scale!r}: choose from {', '.join(SCALES)}.")
     here = [each.name for each in list_backends() if each.name in LIBRARIES and not each.missing]
     libraries = [backend.label for backend in parse_backends(on or here, at_least=2)]
-    journal = Journal(Path(folder), {"scale": scale, "seed": seed, "torch": str(torch.__version__)})
+    journal = _journal(Path(folder), scale, seed)
     subjects = Subjects(data or Data(), Path(folder), seed, scale == "quick")
     planned = []
     with ambient.seeded(seed):
@@ -143,14 +148,30 @@ def study_chimeras(
             if any(all(w in f"{table} {each.name}".lower() for w in entry) for entry in words)
         ]
         pieces = [(each, start) for each in chosen for start in range(0, each.samples, each.piece)] if measure else []
-        trials = Trials(subjects, journal, seed)
-        with progress.task("Studying", len(pieces)) as advance:
-            for experiment, start in sorted(pieces, key=lambda piece: piece[1] / piece[0].samples):
-                trials.make(experiment, start, wait=False)
+        jobs = [(*piece, False) for piece in sorted(pieces, key=lambda piece: piece[1] / piece[0].samples)]
+        with progress.task("Studying", len(pieces)) as advance, ExitStack() as stack:
+            if ray is None or not jobs:
+                made: Iterator[object] = itertools.starmap(Trials(subjects, journal, seed).make, jobs)
+            else:
+                cluster = stack.enter_context(connect(ray, torch.get_num_threads()))
+                build = partial(_remote_trials, Path(folder).absolute(), data or Data(), scale, seed)
+                made = stack.enter_context(closing(Pool(cluster, build, cluster.slots))).map(Trials.make, jobs)
+            for _ in made:
                 advance(1)
     done = [(table, each, journal.figures(each.name)) for table, each in planned]
     left = sum(max(0, len(range(0, each.samples, each.piece)) - len(figures)) for _, each, figures in done)
     return Study([row for table, each, figures in done if figures for row in _rows(table, each, _sum(figures))], left)
+
+
+def _journal(folder: Path, scale: str, seed: int) -> Journal:
+    return Journal(folder, {"scale": scale, "seed": seed, "torch": str(torch.__version__)})
+
+
+def _remote_trials(folder: Path, data: Data, scale: str, seed: int, stack: ExitStack) -> Trials:
+    if not (folder / "study.json").exists():
+        raise UsageError(f"A Ray worker cannot see {folder}: keep the study on a file system that all nodes share.")
+    stack.enter_context(ambient.seeded(seed))
+    return Trials(Subjects(data, folder, seed, scale == "quick"), _journal(folder, scale, seed), seed)
 
 
 def _sum(pieces: list[Figures]) -> Figures:

@@ -1,0 +1,53 @@
+"""`samebits record`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import samebits as sb
+from samebits import defaults
+from samebits.cli import arguments as arg
+
+
+def record(
+    model: arg.Model,
+    inputs: arg.Inputs,
+    on: Annotated[list[str], Option("--on", metavar="BACKEND", help="The one backend to record.")],
+    out: Annotated[Path, Option("--out", "-o", metavar="FILE", help="The recording.")],
+    probes: Annotated[bool, Option("--probes", help="Add inputs at the decision boundary.")] = False,
+    probe_samples: Annotated[
+        int, Option(min=1, metavar="N", help="Make probes of the first N samples.")
+    ] = defaults.PROBES,
+    reference: Annotated[str, Option(metavar="some|all", help="The samples that get the float64 run.")] = "some",
+    new_tokens: arg.NewTokens = defaults.NEW_TOKENS,
+    decode: arg.Decode = str(defaults.DECODE),
+    answer: arg.Answer = "auto",
+    limit: arg.Limit = None,
+    seed: arg.Seed = 0,
+    timeout: arg.Timeout = defaults.TIMEOUT,
+    json: arg.Json = None,
+) -> None:
+    """Save a run. Elsewhere, compare with --on recorded:file=FILE."""
+    from samebits.cli.ci import check_destinations
+    from samebits.cli.output import Output
+
+    check_destinations([out, json], arg.reads(model, inputs, on))
+    output = Output(None, None)
+    with output.working():
+        result = sb.record(
+            model,
+            inputs,
+            on,
+            out,
+            probes=probe_samples * probes,
+            reference=reference,
+            limit=limit,
+            **arg.shared(answer, new_tokens, decode, seed, timeout),
+        )
+    for line in str(result).split("\n"):
+        output.line(line)
+    if json:
+        sb.write_json(result, json)
+    raise typer.Exit(2 if result.verdict == "inconclusive" else int(bool(result.findings)))

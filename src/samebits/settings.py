@@ -1,0 +1,49 @@
+"""A project's own defaults, in `[tool.samebits]` of its pyproject.toml. Importing this does not import PyTorch."""
+
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from samebits.errors import UsageError
+
+_NUMBER = (int, float)
+KINDS: dict[str, tuple[type, ...]] = {
+    "on": (list,),
+    "answer": (str,),
+    "limit": (int,),
+    "seed": (int,),
+    "new-tokens": (int,),
+    "decode": (int, str),
+    "timeout": _NUMBER,
+    "budget": _NUMBER,
+    "max-flip-rate": _NUMBER,
+    "fail-on": (list, str),
+}
+_WORDS = {list: "a list of strings", str: "a string", int: "a whole number", float: "a decimal one"}
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """From the nearest pyproject.toml at or above `folder`, under the names of the functions' parameters."""
+    file = next((each for place in (folder, *folder.parents) if (each := place / "pyproject.toml").is_file()), None)
+    if file is None:
+        return {}
+    try:
+        tools = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("tool", {})
+        tables = [each for name, each in tools.items() if name.lower() == "samebits"]
+        given = [pair for table in tables for pair in table.items()]
+    except (OSError, ValueError, AttributeError, RecursionError) as error:
+        raise UsageError(f"Cannot read the settings in {file} ({error}): correct its TOML.") from None
+    settings = {}
+    for key, value in given:
+        if (name := key.lower().replace("_", "-")) not in KINDS:
+            close = difflib.get_close_matches(name, KINDS, 1)
+            advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(KINDS)}."
+            raise UsageError(f"[tool.samebits] in {file} has no setting {key!r}: {advice}")
+        if type(value) not in KINDS[name] or (isinstance(value, list) and any(type(each) is not str for each in value)):
+            kinds = " or ".join(_WORDS[each] for each in KINDS[name])
+            raise UsageError(f"{key} in [tool.samebits] of {file} cannot be {value!r:.60}: write {kinds}.")
+        if (parameter := name.replace("-", "_")) in settings:
+            raise UsageError(f"[tool.samebits] in {file} sets {name} twice: keep one.")
+        settings[parameter] = ",".join(value) if name == "fail-on" and isinstance(value, list) else value
+    return settings

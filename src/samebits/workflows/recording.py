@@ -1,0 +1,178 @@
+"""`record`: save one backend's run, to compare with it on another machine or version."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from samebits import defaults
+from samebits.archive import Writer
+from samebits.backends.backend import BackendLike
+from samebits.backends.lineup import Lineup, check_limit, line_up
+from samebits.backends.recording import FORMAT, KIND, Manifest, Probe, Recording, StoredText, store_call
+from samebits.chimeras.plan import Plan
+from samebits.chimeras.probing import BoundaryArena
+from samebits.chimeras.searching import open_samples, search_lineup
+from samebits.comparison.answers import parse_answer
+from samebits.comparison.comparing import compare_inputs, recording_at
+from samebits.comparison.prompted import Generation, text_of
+from samebits.comparison.results import SideResult
+from samebits.comparison.session import Hearing
+from samebits.errors import CannotRun, UsageError
+from samebits.files import check_writable, drafting
+from samebits.floats import dtype_option
+from samebits.inputs.call import Call
+from samebits.inputs.loading import batches
+from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
+from samebits.models.loading import ModelLike
+from samebits.results import document, plain
+from samebits.workflows.taping import TapingWitness
+
+
+@dataclass(frozen=True)
+class Record:
+    """What `record` saved, and how the backend fared against the float64 reference."""
+
+    model: str
+    file: str
+    samples: int
+    probes: int
+    side: SideResult
+    nan_samples: list[int]
+    notes: list[str]
+
+    @property
+    def verdict(self) -> str:
+        return "fault" if self.side.fault else "inconclusive" if self.side.doubt else "rounding"
+
+    @property
+    def findings(self) -> set[str]:
+        return {name for name, found in {"fault": self.side.fault, "nan": self.nan_samples}.items() if found}
+
+    @property
+    def summary(self) -> str:
+        side, probes = self.side, f" and {self.probes:,} probes" * bool(self.probes)
+        saved = f"Recorded {self.samples:,} samples{probes} on {side.label} in {self.file}."
+        if side.fault:
+            return f"Fault: {side.label} has {side.fault.message}. {saved}"
+        return f"Inconclusive: {side.doubt} {saved}" if side.doubt else f"{saved} It is within rounding of float64."
+
+    @property
+    def next_step(self) -> str:
+        if self.verdict != "rounding":
+            return "Remove the cause above and record again, or every comparison with this file will repeat it."
+        return f"Compare with it anywhere: --on recorded:file={self.file}"
+
+    def __str__(self) -> str:
+        return "\n".join([self.summary, *self.notes, f"Next: {self.next_step}"])
+
+    def to_dict(self) -> dict[str, Any]:
+        return document("record", **plain(self), verdict=self.verdict, summary=self.summary, next_step=self.next_step)
+
+
+def record(
+    model: ModelLike,
+    inputs: object,
+    on: BackendLike | Iterable[BackendLike],
+    file: Path | str,
+    *,
+    probes: int | bool = 0,
+    reference: str = "some",
+    answer: str = "auto",
+    limit: int | None = None,
+    seed: int = 0,
+    new_tokens: int = defaults.NEW_TOKENS,
+    decode: int | str = defaults.DECODE,
+    isolate: bool = False,
+    timeout: float = defaults.TIMEOUT,
+) -> Record:
+    """Run one backend, judge it against float64, and save all that in `file`.
+
+    `probes` is the number of samples to push to the decision boundary too; they are read as `search` reads them.
+    `reference="all"` gives every sample the float64 run. `inputs` may be another recording, whose probes are kept.
+    """
+    check_limit(limit)
+    check_writable(path := Path(file))
+    if reference not in ("some", "all"):
+        raise UsageError(f"The reference cannot be {reference!r}: write some or all.")
+    plan = Plan(answer=answer, seed=abs(seed)) if probes else None
+    parsed, generation = parse_answer(answer), Generation(new_tokens, decode)
+    with (
+        line_up(model, on, at_least=1, seed=seed, isolate=isolate, timeout=timeout) as lineup,
+        drafting(path) as draft,
+        Writer(draft) as writer,
+    ):
+        if len(lineup.backends) > 1 or lineup.recordings:
+            raise UsageError("A recording is of one backend that runs here: give one --on, and no recording.")
+        earlier = recording_at(inputs)
+        inputs = earlier.inputs() if earlier else inputs
+        prompts = read_prompts(inputs, limit) if are_prompts(inputs) else None
+        if plan and (earlier or prompts or not isinstance(inputs, Tensor | str | os.PathLike)):
+            raise UsageError("Probes are made from images or arrays, as a path or one tensor: drop probes.")
+        count = min(defaults.PROBES if probes is True else probes, limit or 2**62)
+        found = list(_new_probes(lineup, inputs, plan, count, writer)) if plan else []
+        if plan and isinstance(inputs, Tensor):
+            inputs = batches(open_samples(inputs, None, lineup.model, limit).read(), lineup.model.prepare)
+        witness = TapingWitness(lineup.backends[0], lineup, writer)
+        hearing = Hearing(lambda *_: witness, judge_all=reference == "all")
+        result = compare_inputs(lineup, prompts or inputs, limit, parsed, generation, seed, hearing)
+        found += _earlier_probes(earlier, result.samples, writer) if earlier else []
+        taped = [
+            replace(probe, outputs=writer.put_all(seen.outputs))
+            for probe, call in found
+            if (seen := witness.observe_untaped(call, probe.index))
+        ]
+        backend, side = witness.backend, witness.result()
+        options = {"dtype": dtype_option(backend.options["dtype"])} if "dtype" in backend.options else {}
+        writer.finish(
+            Manifest(
+                KIND,
+                FORMAT,
+                lineup.model.name,
+                list(lineup.model.classes),
+                witness.weights(),
+                witness.environment(),
+                options | ({"tf32": "on"} if backend.options.get("tf32") else {}),
+                backend.traits,
+                side,
+                earlier.manifest.answer if earlier else answer if isinstance(answer, str) else "auto",
+                list(witness.steps.values()),
+                witness.references,
+                taped,
+                _text(lineup, prompts, new_tokens) if prompts else None,
+            )
+        )
+    notes = [
+        *result.notes,
+        *([f"Only {len(taped)} samples reached the boundary."] * (len(taped) < min(count, result.samples))),
+    ]
+    return Record(lineup.model.name, str(path), result.samples, len(taped), side, result.nan_samples, notes)
+
+
+def _text(lineup: Lineup, prompts: list[Prompt], new_tokens: int) -> StoredText:
+    text = text_of(lineup.model)
+    tokens, choices = [*map(text.encode, prompts)], [*map(text.choice_tokens, prompts)]
+    return StoredText(text.kind, new_tokens, prompts, tokens, choices)
+
+
+def _new_probes(lineup: Lineup, inputs: object, plan: Plan, count: int, writer: Writer) -> Iterator[tuple[Probe, Call]]:
+    search = search_lineup(lineup, open_samples(inputs, None, lineup.model, count), plan, arena=BoundaryArena)
+    if search.problem:
+        raise CannotRun(f"No probes could be made. {search.summary}")
+    for each in search.chimeras:
+        # As in the search, a sample is its own neighbours in a backend's batch.
+        call = Call((lineup.model.prepare(each.input[None]),)).take([0] * lineup.backends[0].options.get("batch", 1))
+        pixels, original, stored = writer.put(each.input), writer.put(each.original), store_call(writer, call)
+        yield Probe(each.index, each.name, pixels, original, each.change, each.passes, stored, {}), call
+
+
+def _earlier_probes(earlier: Recording, samples: int, writer: Writer) -> Iterator[tuple[Probe, Call]]:
+    for probe in (each for each in earlier.manifest.probes if each.index < samples):
+        call, pixels, original = earlier.read_call(probe.call), earlier.get(probe.input), earlier.get(probe.original)
+        yield (
+            replace(probe, input=writer.put(pixels), original=writer.put(original), call=store_call(writer, call)),
+            call,
+        )

@@ -1,0 +1,41 @@
+import pytest
+import torch
+import transformers
+
+import samebits as sb
+
+
+@pytest.fixture
+def record(tmp_path):
+    def record(model, prompts, on="eager", **options):
+        file = tmp_path / f"{len(list(tmp_path.iterdir()))}.run"
+        sb.record(model, prompts, on, file, **{"new_tokens": 4, **options})
+        return f"recorded:file={file}"
+
+    return record
+
+
+def test_a_language_model_is_replayed_with_and_without_the_model(llama, prompts, record):
+    ours, theirs = record(llama, prompts), record(llama, prompts, "eager:batch=1", new_tokens=3, decode=2)
+    same = sb.compare(llama, prompts, ["eager", ours])
+    assert (same.verdict, same.samples, same.pairs[0].tokens.decoded) == ("identical", 10, 4)
+    for model in (llama, None):
+        result = sb.compare(model, None, [ours, theirs])
+        assert (result.verdict, result.flips, result.pairs[0].tokens.decoded) == ("rounding", [], 2)
+    assert sb.compare(llama, None, [theirs, "eager:batch=1"], limit=5).verdict == "identical"
+    assert "prompt 1 has other tokens" in str(sb.compare(llama, [prompts[0], "ok"], [ours, "eager"]))
+
+
+def test_recordings_that_wrote_other_tokens_have_flips(llama, prompts, record):
+    ours, theirs = (record(llama, prompts, on, new_tokens=16) for on in ("eager", "eager:dtype=bf16"))
+    result = sb.compare(None, None, [ours, theirs])
+    assert (result.verdict, len(result.flips) > 0) == ("rounding", True)
+    assert result.flips == sb.compare(llama, None, [ours, theirs]).flips
+
+
+def test_an_encoder_is_replayed(build, tokenizer, prompts, record):
+    model = sb.load_model(build("bert", transformers.AutoModelForSequenceClassification), tokenizer)
+    ours, theirs = record(model, prompts), record(model, prompts, "eager:batch=1")
+    assert sb.compare(model, prompts, [ours, "eager"]).verdict == "identical"
+    assert sb.compare(None, None, [ours, theirs]).ok
+    assert "another kind of inputs" in str(sb.compare(model, torch.ones(1, 3).long(), [ours, "eager"]))
