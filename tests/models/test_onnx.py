@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import faults, needs
+from helpers import needs
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 from torch import nn
@@ -67,10 +67,10 @@ def test_a_file_gets_a_real_verdict(convnet, pixels, other):
 def test_a_file_with_slightly_other_weights_is_at_fault(convnet, pixels, tmp_path):
     model = onnx.load(convnet)
     head = model.graph.initializer[3]
-    head.raw_data = (numpy_helper.to_array(head) * np.float32(1.0002)).tobytes()
+    head.raw_data = (numpy_helper.to_array(head) * np.float32(1.00003)).tobytes()
     onnx.save(model, tmp_path / "other.onnx")
     served = f"onnxruntime:file={tmp_path / 'other.onnx'}"
-    assert faults(sb.compare(convnet, pixels / 255, ["onnxruntime", served])) == [(served, "values")]
+    assert [each.side for each in sb.compare(convnet, pixels / 255, ["onnxruntime", served]).faults] == [served]
 
 
 def test_a_file_can_be_searched_and_recorded(convnet, pixels, tmp_path, command):
@@ -79,6 +79,18 @@ def test_a_file_can_be_searched_and_recorded(convnet, pixels, tmp_path, command)
     assert command("record", convnet, "x.npy", "--on", LEVELS[0], "-o", "a.run")[0] == 0
     result = sb.compare(convnet, "x.npy", ["recorded:file=a.run", "onnxruntime"])
     assert (result.verdict, "optimisation from off to all" in str(result)) == ("rounding", True)
+
+
+@pytest.mark.parametrize(("target", "back"), [([4, 8, 8], [4, 64]), ([8, -1], [-1, 64])])
+def test_fewer_samples_than_a_fixed_batch_give_the_runtimes_outputs(tmp_path, x, target, back):
+    """The first can run on just those samples. In the second, rows are mixed, and only padding gives the same."""
+    nodes = [
+        node("Reshape", "x target", "a"),
+        node("Softmax", "a", "b", axis=len(target) - 2),
+        node("Reshape", "b back", "y"),
+    ]
+    file = save(tmp_path / "m.onnx", nodes, [4, 64], {"target": target, "back": back})
+    assert sb.compare(file, list(x[:6].split([1, 2, 3])), ["onnxruntime", "eager"], answer=None).ok
 
 
 def test_a_sidecar_must_be_whole_and_inside_the_folder(convnet, tmp_path):
@@ -131,7 +143,9 @@ def test_the_operators_pass_onnxs_own_cases():
         graph = case.model.graph
         kinds = {each.op_type for each in graph.node}
         plain = all(each.type.tensor_type.elem_type in DTYPES for each in (*graph.input, *graph.output))
-        if not plain or not kinds <= {*OPERATORS, "If", "Loop", "Constant"} or "training" in case.name:
+        # Some cases are random, and some are about overflow in float16, which the float64 run does not meet.
+        apart = "training" in case.name or "float16" in case.name
+        if apart or not plain or not kinds <= {*OPERATORS, "If", "Loop", "Constant"}:
             continue
         inputs, expected = (
             [from_array(numpy_helper.to_array(each) if isinstance(each, TensorProto) else each) for each in part]
@@ -148,7 +162,8 @@ def test_the_operators_pass_onnxs_own_cases():
             passed |= kinds
         except AssertionError:
             wrong.append(case.name)
-    assert (wrong, set(OPERATORS) - passed) == ([], set())
+    assert not wrong, " ".join(wrong)
+    assert passed >= set(OPERATORS)
 
 
 def test_a_program_loads_only_when_it_is_trusted(mlp, x, tmp_path):

@@ -134,3 +134,8 @@ def join(calls: Sequence[Call]) -> Call:
     joined = calls[0].with_tensors(torch.cat(column) if column[0].ndim else column[0] for column in columns)
     labels = [call.labels for call in calls if call.labels is not None]
     return replace(joined, labels=torch.cat(labels) if labels else None)
+
+
+def repeated_rows(rows: int, size: int) -> tuple[Tensor, ...]:
+    """Row numbers in batches of exactly `size`, the last one filled up with repeats."""
+    return tuple((torch.arange(-(-rows // size) * size) % rows).split(size))

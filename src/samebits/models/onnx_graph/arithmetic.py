@@ -71,7 +71,7 @@ def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 def _gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Tensor:
-    a, b = a.T if transA else a, b.T if transB else b
+    a, b = a.mT if transA else a, b.mT if transB else b
     return torch.addmm(a.new_zeros(()) if c is None else c, a, b, alpha=alpha, beta=beta)
 
 

@@ -1,7 +1,8 @@
 """An ONNX model as an `nn.Module` whose parameters are the file's weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from samebits.errors import UsageError, optional_module
-from samebits.floats import dtype_name
+from samebits.floats import distance, dtype_name
+from samebits.inputs.call import repeated_rows
 from samebits.inputs.sample import ImageNeeds
 from samebits.models.model import Model
 from samebits.models.onnx_graph.program import Frame, Program
@@ -101,11 +103,33 @@ class OnnxModule(nn.Module):
         fixed, have = {port.shape[0] for port in ports if port.shape}, {len(each) for each in inputs if each.ndim}
         if len(fixed) != 1 or len(have) != 1 or fixed in (have, {None}):
             return self.outline.structure(self._program.run(inputs, {}, frame))
-        # A graph with a fixed batch size gets that many samples at a time, as it does from the runtimes.
-        size, rows = fixed.pop() or 1, have.pop()
-        chunks = (torch.arange(-(-rows // size) * size) % rows).split(size)
+        built, rows = fixed.pop() or 1, have.pop()
+        if rows < built and rows not in self._program.shrinks:
+            # In another thread, since the float64 run that may be watching this one is many times slower.
+            with ThreadPoolExecutor(1) as plain:
+                self._program.shrinks[rows] = plain.submit(self._shrinks, inputs, frame, built, rows).result()
+        if self._program.shrinks.get(rows):
+            return self.outline.structure(self._program.run(inputs, {}, replace(frame, shrink=(built, rows))))
+        return self.outline.structure(self._padded(inputs, frame, built, rows))
+
+    def _padded(self, inputs: list[Tensor], frame: Frame, built: int, rows: int) -> list[Tensor]:
+        """A graph with a fixed batch size gets that many samples at a time, as it does from the runtimes."""
+        chunks = repeated_rows(rows, built)
         parts = [self._program.run([each[at] if each.ndim else each for each in inputs], {}, frame) for at in chunks]
-        return self.outline.structure([torch.cat(each)[:rows] for each in zip(*parts, strict=True)])
+        return [torch.cat(each)[:rows] for each in zip(*parts, strict=True)]
+
+    @torch.no_grad()
+    def _shrinks(self, inputs: list[Tensor], frame: Frame, built: int, rows: int) -> bool:
+        """The reference often wants one sample, and padding that to a whole batch would multiply its cost."""
+        try:
+            shrunk = self._program.run(inputs, {}, replace(frame, shrink=(built, rows)))
+            for one, other in zip(shrunk, self._padded(inputs, frame, built, rows), strict=True):
+                size = other.double().abs()
+                if one.shape != other.shape or not (distance(one, other) <= 1e-4 * (size + size.median())).all():
+                    return False
+        except Exception:
+            return False
+        return True
 
 
 def load_onnx(spec: str) -> Model:

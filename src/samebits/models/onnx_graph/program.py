@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -32,6 +33,19 @@ class Frame:
 
     weights: Mapping[str, Tensor]
     single: torch.dtype
+    shrink: tuple[int, int] | None = None
+    """The batch size that is built into the graph, and a smaller one to run it at."""
+
+
+def _shrunk(op_type: str, inputs: list[Any], built: int, rows: int) -> list[Any]:
+    """A guess at where the batch size was built in. The module checks the result before it relies on it."""
+    if op_type == "Concat":
+        return [each[:rows] if each.ndim > 1 and len(each) == built else each for each in inputs]
+    if op_type not in ("Reshape", "Expand") or len(inputs) != 2 or not (shape := inputs[1].tolist()):
+        return inputs
+    if shape[0] % built or (op_type == "Reshape" and math.prod(shape) == inputs[0].numel()):
+        return inputs
+    return [inputs[0], [shape[0] // built * rows, *shape[1:]]]
 
 
 class _Node:
@@ -54,6 +68,7 @@ class _Node:
 
     def run(self, values: Mapping[str, Tensor], frame: Frame) -> dict[str, Tensor]:
         inputs: list[Any] = [values[name] if name else None for name in self._inputs]
+        inputs = _shrunk(self.op_type, inputs, *frame.shrink) if frame.shrink else inputs
         attributes: dict[str, Any] = {
             key: frame.weights[each.name] if isinstance(each, _Weight) else each
             for key, each in self._attributes.items()
@@ -117,6 +132,8 @@ class Program:
         self._nodes = [_Node(node, opset, keep) for node in graph.node]
         self._last_reader = {name: node for node in self._nodes for name in node.reads}
         self.reads: set[str] = {*self._last_reader, *self.outputs}
+        self.shrinks: dict[int, bool] = {}
+        """Whether it has been seen to give the same outputs at each smaller batch size."""
 
     def __deepcopy__(self, memo: object) -> "Program":
         return self

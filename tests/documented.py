@@ -1,0 +1,65 @@
+"""Run the commands that the docs show, on small stand-ins for whatever they name that is large or must be fetched."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import onnx
+from PIL import Image
+
+from samebits import demo
+from samebits.backends.lineup import Lineup
+
+ROOT = Path(__file__).parent.parent
+STAND_INS = {
+    r"timm:\S+|MODEL": "samebits.demo:classifier",
+    r"hf:\S+": "language-model",
+    "INPUTS": "photos/",
+    "FILE": "saved.run",
+    "A": "eager",
+    "B|inductor": "openblas",
+}
+MODEL_PY = "from samebits.demo import classifier as build"
+
+
+def commands(page):
+    blocks = re.findall(
+        r"^```(\w*)\n(.*?)^```", next(ROOT.glob(f"{'docs/' * (page != 'README.md')}{page}")).read_text(), re.M | re.S
+    )
+    lines = "".join(text for language, text in blocks if not language).replace("\\\n", " ").splitlines()
+    return [re.sub(r"\s{2,}[#a-z].*", "", line) for line in lines if line.startswith("samebits ")]
+
+
+def furnish():
+    """Put into the current folder the files that the docs speak of."""
+    Path("photos").mkdir()
+    for index, pixels in enumerate(np.load(demo.IMAGES)["images"][:2]):
+        Image.fromarray(pixels[0]).save(f"photos/{index}.png")
+    Path("model.py").write_text(MODEL_PY)
+    Path("prompts.jsonl").write_text('{"prompt": "ok a"}\n')
+    Path("pyproject.toml").write_text("[tool.samebits]\nbudget = 1\nnew-tokens = 2")
+    graph = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 20]> net (float[N, 1, 28, 28] x) => (float[N, 128] y) '
+        "{ flat = Flatten(x) y = Gemm<transB = 1>(flat, w) }"
+    )
+    weight = demo.classifier().module[1].weight.detach().numpy()
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    onnx.save(graph, "model.onnx")
+
+
+def run_documented(lines, command, monkeypatch):
+    """Each must make its check. Returns the last one's exit code and output."""
+    furnish()
+    # Child processes have tests of their own, and each takes seconds to start.
+    monkeypatch.setattr(Lineup, "start_child", lambda *_: None)
+    for line in lines:
+        words = shlex.split(line)[1:]
+        for pattern, stand_in in STAND_INS.items():
+            words = [stand_in if re.fullmatch(pattern, word) else word for word in words]
+        if words[0] == "study":
+            assert all(word in command(*words[:2], "--help")[1] for word in words if word.startswith("--")), line
+            words = [*words[:2], "--quick", "--show"]
+        code, out, err = command(*words)
+        assert code in (0, 1), f"{line}\n{out}\n{err}"
+    return code, out
