@@ -1,13 +1,18 @@
-"""What a release wrote must open in every later one. These spell each format out by hand."""
+"""What a release wrote must open in every later one. Each format is spelt out by hand, or kept in stored/."""
+
+from pathlib import Path
 
 import torch
 from PIL import Image, PngImagePlugin
 from safetensors.torch import save_file
 
+import samebits as sb
 from samebits.inputs.loading import open_source
 from samebits.inputs.prompts import read_prompts
 from samebits.inputs.sample import ImageNeeds
 from samebits.studies.journal import Journal
+
+STORED = Path(__file__).with_name("stored")
 
 
 def test_a_saved_image_chimera(tmp_path):
@@ -35,3 +40,23 @@ def test_a_study_folder_of_format_1(tmp_path):
         {"000000": torch.ones(1)}, tmp_path / "fashion-mkl-lattice/000000.safetensors", {"figures": '{"count": 1}'}
     )
     assert Journal(tmp_path, {"seed": 0}).figures("fashion mkl lattice") == [{"count": 1}]
+
+
+def stored_model():
+    model = torch.nn.Linear(256, 3, bias=False)
+    model.weight.data = (torch.arange(768.0) ** 2 % 1009 - 504).view(3, 256) / 1024
+    return model
+
+
+def test_a_recording_of_format_1():
+    """It was made under torch 2.13, on eager, with four samples and their probes."""
+    on = f"recorded:file={STORED / 'format-1.run'}"
+    result = sb.compare(stored_model(), None, [on, "eager"])
+    assert (result.ok, result.samples, result.probes.total) == (True, 4, 4)
+    named = [(each.first, each.second) for each in result.pairs[0].changes if each.what == "torch"]
+    assert named == [("2.13.0+cpu", torch.__version__)] * (torch.__version__ != "2.13.0+cpu")
+
+
+def test_a_recording_of_prompts_of_format_1():
+    result = sb.compare(None, None, [f"recorded:file={STORED / 'format-1-prompts.run'}"] * 2)
+    assert (result.verdict, result.samples, result.pairs[0].tokens.decoded) == ("identical", 2, 1)

@@ -16,8 +16,7 @@ def _facts(witness: Witness, side: SideResult) -> dict[str, str]:
         if not facts.get(package, "\0").startswith(version):
             facts["library"] = evidence.library
         facts |= {"precision": evidence.precision, "threads": str(evidence.threads or "default"), **evidence.details}
-    facts.pop("batch sizes", None)
-    return facts
+    return {what: fact for what, fact in facts.items() if what not in ("batch sizes", "file")}
 
 
 def changes(first: Witness, second: Witness, sides: dict[Witness, SideResult]) -> list[Change]:

@@ -49,6 +49,9 @@ class Court:
         done = self._sampler.urgent(scores, notable)
         if self._try(call, seen, done, scores, samples):
             return
+        # Bits that all equal a recording's had their random few when it was made.
+        if not scores.any() and any(witness.backend.recording for witness in seen):
+            return
         spent = sum(each.reference.work for each in self.judges.values())
         everything = [row for row in range(len(scores)) if row not in done]
         rest = everything if self._judge_all else self._sampler.further(scores, notable, done, spent)

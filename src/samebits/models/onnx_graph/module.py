@@ -123,9 +123,12 @@ class OnnxModule(nn.Module):
         """The reference often wants one sample, and padding that to a whole batch would multiply its cost."""
         try:
             shrunk = self._program.run(inputs, {}, replace(frame, shrink=(built, rows)))
-            for one, other in zip(shrunk, self._padded(inputs, frame, built, rows), strict=True):
-                size = other.double().abs()
-                if one.shape != other.shape or not (distance(one, other) <= 1e-4 * (size + size.median())).all():
+            # Once single samples are known to be right, they are the cheaper thing to check against.
+            size = 1 if self._program.shrinks.get(1) else built
+            expected = self._padded(inputs, replace(frame, shrink=(built, size)), size, rows)
+            for one, other in zip(shrunk, expected, strict=True):
+                scale = other.double().abs()
+                if one.shape != other.shape or not (distance(one, other) <= 1e-4 * (scale + scale.median())).all():
                     return False
         except Exception:
             return False

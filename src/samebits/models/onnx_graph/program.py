@@ -39,6 +39,8 @@ class Frame:
 
 def _shrunk(op_type: str, inputs: list[Any], built: int, rows: int) -> list[Any]:
     """A guess at where the batch size was built in. The module checks the result before it relies on it."""
+    if rows == built:
+        return inputs
     if op_type == "Concat":
         return [each[:rows] if each.ndim > 1 and len(each) == built else each for each in inputs]
     if op_type not in ("Reshape", "Expand") or len(inputs) != 2 or not (shape := inputs[1].tolist()):
