@@ -7,6 +7,7 @@ import contextlib
 import logging
 import os
 import pickle
+import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -55,10 +56,14 @@ def connect(address: str, threads: int) -> Iterator["Cluster"]:
         raise UsageError(f"{address!r} is no Ray address: write local, auto or HOST:PORT, on a node of the cluster.")
     with on_loopback() if address.partition(":")[0] in _LOOPBACK else contextlib.nullcontext():
         local = {"include_dashboard": False, "resources": NO_TPU} if address == "local" else {}
+        state = random.getstate()
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
         except Exception as error:
             raise UsageError(f"Cannot use Ray at {address} ({brief(error)}): check that it runs.") from None
+        finally:
+            # Ray draws its ports from the caller's generator.
+            random.setstate(state)
         try:
             yield Cluster(ray, threads, sys.path if address == "local" else ())
         finally:

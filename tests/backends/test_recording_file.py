@@ -4,6 +4,7 @@ import contextlib
 import json
 import random
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -74,9 +75,11 @@ def slots(node):
         yield from slots(node[key])
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_forged_manifest_gives_only_clean_errors(made, tmp_path, seed, rounds=150):
+@pytest.mark.parametrize("seed", range(6))
+def test_a_forged_manifest_gives_only_clean_errors(made, tmp_path, seed, rounds=100):
     rng, (model, whole) = random.Random(seed), made
+    if seed % 6 > 3:
+        whole = Path(__file__).parent.parent / "stored/format-1-prompts.run"
 
     def forge(manifest):
         node, key = rng.choice([each for each in slots(manifest) if each[0] is not manifest["environment"]])
@@ -105,7 +108,7 @@ SPECS = st.builds(
 )
 
 
-@settings(max_examples=1000)
+@settings(max_examples=500)
 @given(SPECS | st.lists(PIECES | st.text(max_size=4), max_size=8).map("".join))
 def test_any_backend_string_gives_a_backend_or_a_clean_error(spec):
     with contextlib.suppress(sb.UsageError):

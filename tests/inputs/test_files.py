@@ -11,6 +11,7 @@ from torch import nn
 
 import samebits as sb
 from samebits.inputs.loading import open_source
+from samebits.inputs.prompts import read_prompts
 from samebits.inputs.sample import ImageNeeds
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 6, 5, 3), dtype=np.uint8)
@@ -136,3 +137,55 @@ def test_pickles_empty_folders_and_broken_images_are_refused(tmp_path):
     (tmp_path / "cut.png").write_bytes(png(PIXELS[0])[:60])
     with pytest.raises(sb.UsageError, match=r"Cannot read the image cut\.png"):
         read(tmp_path)
+
+
+def test_a_folder_is_read_whole_and_once_or_refused(folder):
+    (folder / "cats/back").symlink_to(folder)
+    (folder / "a.png").rename(folder / "a.JFIF")
+    assert torch.equal(read(folder)[0], PLANES)
+    (folder / "cats/phone.HEIC").touch()
+    with pytest.raises(sb.UsageError, match=r"cats/phone\.HEIC .* convert it"):
+        read(folder)
+
+
+def test_more_picture_variants_give_the_clean_pixels(tmp_path):
+    grey = PIXELS[0, :, :, 0]
+    Image.fromarray(grey).save(tmp_path / "0.bmp")
+    Image.fromarray(grey).convert("LA").save(tmp_path / "1.png")
+    Image.fromarray(grey).save(tmp_path / "2.gif")
+    for name in ("3.TIFF", "4.pgm"):
+        Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / name)
+    for turn, undo in ((3, Image.Transpose.ROTATE_180), (8, Image.Transpose.ROTATE_270)):
+        exif = Image.Exif()
+        exif[0x0112] = turn
+        for suffix in ("tif", "webp"):
+            Image.fromarray(grey).transpose(undo).save(tmp_path / f"5-{turn}.{suffix}", exif=exif, lossless=True)
+    assert torch.equal(read(tmp_path, 1)[0], torch.from_numpy(grey).expand(9, 1, -1, -1))
+    Image.fromarray(grey.astype(np.int32)).save(tmp_path / "6.tif")
+    with pytest.raises(sb.UsageError, match="unknown range"):
+        read(tmp_path)
+
+
+def test_files_beyond_the_limits_are_refused_from_their_headers(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 10000 9000 255 ")
+    for name, shape, by_columns in (("b.npy", (1, 2**29), False), ("c.npy", (2**15, 2**15), True)):
+        with (tmp_path / name).open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": by_columns, "shape": shape})
+    (tmp_path / "deep").joinpath(*"d" * 40).mkdir(parents=True)
+    for name, message in (
+        ("a.pgm", "80,000,000"),
+        ("b.npy", "268,435,456"),
+        ("c.npy", "Fortran"),
+        ("deep", "32 folders"),
+    ):
+        with pytest.raises(sb.UsageError, match=message):
+            read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "inside"), [("p.csv", "Prompt\r\nHi there"), ("p.txt", "Hi there"), ("p.jsonl", '{"prompt": "Hi there"}')]
+)
+def test_a_markdown_fence_around_prompts_is_no_prompt(tmp_path, name, inside):
+    (tmp_path / name).write_text(f"\n```{name[2:]}\r\n{inside}\r\n```\r\n", newline="")
+    (prompt,) = read_prompts(tmp_path / name, None)
+    assert (prompt.text, prompt.name) == ("Hi there", f"line {3 + (name == 'p.csv')} of {name}")

@@ -7,6 +7,7 @@ from helpers import against, faults
 
 import samebits as sb
 from samebits.backends.prompting import Generate, prompt_call
+from samebits.comparison.court import Court
 from samebits.comparison.token_tally import _kl
 from samebits.inputs.prompts import read_prompts
 
@@ -55,7 +56,23 @@ def test_positions_that_are_off_only_under_cached_decoding_are_caught(llama, pro
 
     assert against(llama, prompts, served, decode=0).ok
     result = against(llama, prompts, served)
-    assert (faults(result), "token-by-token" in result.faults[0].message) == ([("served", "values")], True)
+    assert (faults(result), "(only in token-by-token" in result.faults[0].message) == ([("served", "values")], True)
+
+
+def test_decoding_is_not_blamed_for_a_prompt_that_teacher_forcing_left_unjudged(llama, prompts, monkeypatch):
+    def served(**inputs):
+        output = llama.module(**inputs)
+        output.logits = output.logits * 1.01
+        return output
+
+    hear = Court.hear
+    monkeypatch.setattr(Court, "hear", lambda *_: None)
+    monkeypatch.setattr(Court, "start_afresh", lambda _: monkeypatch.setattr(Court, "hear", hear))
+    assert (
+        against(llama, prompts[:2], served, new_tokens=2)
+        .faults[0]
+        .message.endswith("(seen in token-by-token decoding)")
+    )
 
 
 def test_a_fault_in_one_unlikely_logit_is_caught(llama, prompts):

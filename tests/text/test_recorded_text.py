@@ -3,6 +3,7 @@ import torch
 import transformers
 
 import samebits as sb
+from samebits.checkpoint import Checkpoint
 
 
 @pytest.fixture
@@ -39,3 +40,15 @@ def test_an_encoder_is_replayed(build, tokenizer, prompts, record):
     assert sb.compare(model, prompts, [ours, "eager"]).verdict == "identical"
     assert sb.compare(None, None, [ours, theirs]).ok
     assert "another kind of inputs" in str(sb.compare(model, torch.ones(1, 3).long(), [ours, "eager"]))
+
+
+def test_a_text_search_gives_the_same_in_pieces(llama, prompts, tmp_path):
+    def found(**options):
+        search = sb.search(llama, prompts[:2], ["eager", "eager:dtype=bf16"], passes=300, **options)
+        return search.searched, [(each.input, each.original, each.answers) for each in search.chimeras]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Checkpoint, "clear", lambda self: None)
+        first = found(resume=tmp_path)
+    assert found(resume=tmp_path) == first == found()
+    assert first[1]

@@ -3,6 +3,7 @@
 docs/recordings.md describes it. A field that a later release adds needs a default; any other change raises `FORMAT`.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -135,10 +136,18 @@ class Recording(Reader):
                 if step.start != self.count(step.phase) or not step.count:
                     raise ValueError("its batches do not follow each other")
                 self._steps.setdefault(step.phase, []).append(step)
-            if (text := self.manifest.text) and not len(text.prompts) == len(text.tokens) == len(text.choices):
-                raise ValueError("its prompts and tokens do not match")
+            if self.manifest.text:
+                self._check_text(self.manifest.text)
         # A batch is read to be run, and then again to be checked against what was run.
         self.call = lru_cache(2)(self._call)
+
+    def _check_text(self, text: StoredText) -> None:
+        scored = (each for step in self._steps.get("score", ()) for each in step.outputs.values())
+        vocabulary = min((each.shape[2] for each in scored), default=math.inf)
+        for prompt, tokens, choices in zip(text.prompts, text.tokens, text.choices, strict=True):
+            expected = len(prompt.choices) if text.kind == "causal" else 0
+            if not tokens or len(choices) != expected or expected == 1 or max([1, *choices]) >= vocabulary:
+                raise ValueError("its prompts and tokens do not match")
 
     def __str__(self) -> str:
         return str(self.path)

@@ -25,6 +25,13 @@ from samebits.models.loading import load_model
 T = TypeVar("T")
 
 
+def _needs(backend: Backend) -> list[str]:
+    """The resources of the nodes that it must run on. Ray hides the GPUs from a worker that asked for none."""
+    options = backend.options
+    on_gpu = "device" in options and options["device"].type == "cuda"
+    return [*([options["resource"]] if "resource" in options else []), *(["GPU"] if on_gpu else [])]
+
+
 @dataclass(frozen=True)
 class Blueprint:
     """How a worker lines the same model up again."""
@@ -55,7 +62,7 @@ class Blueprint:
         model = replace(loaded, preprocess=sent) if loaded else sent
         if weights_digest(model.module) != self.digest:
             raise UsageError(f"{model.name} has other weights on a Ray worker: give every node the same files.")
-        if placing and any("resource" in each.options for each in backends):
+        if placing and any(map(_needs, backends)):
             lineup: Lineup = ClusterLineup(backends, self.timeout, Cluster.joined(), everything=False)
         else:
             lineup = Lineup(backends, self.timeout)
@@ -93,12 +100,9 @@ class _Station:
 class RemoteSide:
     def __init__(self, backend: Backend, lineup: "ClusterLineup", cluster: Cluster, size: int) -> None:
         self.backend, self._lineup, self._cluster = backend, lineup, cluster
-        options, device = dict(backend.options), backend.options.get("device")
-        needs = [options.pop("resource")] if "resource" in options else []
-        # Ray hides the GPUs from a worker that asked for none.
-        needs += ["GPU"] if device is not None and device.type == "cuda" else []
+        needs = _needs(backend)
         size = min(map(cluster.nodes_with, needs), default=size)
-        blueprint = Blueprint.of(lineup, [replace(backend, options=options)])
+        blueprint = Blueprint.of(lineup, [backend])
         self.pool = Pool(cluster, partial(_Station, blueprint), size if lineup.everything else 0, needs)
         self.environment: dict[str, str] | None = None
         self._evidence: dict[int, Evidence] = {}
@@ -169,17 +173,17 @@ class ClusterLineup(Lineup):
         self.cluster, self.everything = cluster, everything
         self._remote: dict[Backend, RemoteSide] = {}
         for backend in backends:
-            if "resource" in backend.options:
-                cluster.nodes_with(backend.options["resource"])
+            for resource in _needs(backend):
+                cluster.nodes_with(resource)
 
     def is_here(self, backend: Backend) -> bool:
-        return bool(backend.recording) or not (self.everything or "resource" in backend.options)
+        return bool(backend.recording) or not (self.everything or _needs(backend))
 
     def open(self, backend: Backend, example: Call) -> Side:
         if self.is_here(backend):
             return super().open(backend, example)
         away = [each for each in self.backends if not self.is_here(each)]
-        share = self.cluster.slots // max(1, sum("resource" not in each.options for each in away))
+        share = self.cluster.slots // max(1, sum(not _needs(each) for each in away))
         # All start now, so that their imports overlap.
         for each in (each for each in away if each not in self._remote):
             self._remote[each] = RemoteSide(each, self, self.cluster, share)

@@ -123,8 +123,10 @@ class RecordedWitness(Witness):
         def fitted(values: Tensor) -> Tensor:
             if steps is None:
                 return values
+            if phase != "score" and steps > values.shape[1]:
+                raise ValueError("it wrote fewer tokens than it claims")
             missing = (len(values), max(0, steps - values.shape[1]), *values.shape[2:])
-            return torch.cat([values[:, :steps], values.new_full(missing, 0 if values.ndim > 2 else NO_TOKEN)], 1)
+            return torch.cat([values[:, :steps], values.new_zeros(missing)], 1)
 
         parts = [
             {path: fitted(each[rows]) for path, each in self.recording.get_all(step.outputs).items()}

@@ -40,7 +40,12 @@ _CHIMERA_KEY = "samebits-chimera-axes"
 def read_picture(file: Path | io.BytesIO, name: str, label: int | None, needs: ImageNeeds) -> Sample:
     answer = None if label is None else torch.tensor(label)
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
+        with (
+            # Given a path, Pillow maps the file, and then scrambles a grey TIFF that its tags turn sideways.
+            file.open("rb") if isinstance(file, Path) else file as stream,
+            warnings.catch_warnings(action="ignore"),
+            Image.open(stream, formats=_FORMATS) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             image.load()
