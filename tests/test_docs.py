@@ -6,8 +6,10 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
-from documented import commands, run_documented
+from documented import commands, furnish, run_documented
 from tiny_text import build_model, build_tokenizer
+
+import samebits as sb
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,7 +23,10 @@ EXAMPLES = [
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_each_python_example_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(code, {"__name__": "example"})
+    furnish()
+    exec(code, names := {"__name__": "example"})
+    if "build" in names:
+        assert isinstance(sb.load_model(names["build"]()), sb.Model)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
