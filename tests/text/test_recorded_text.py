@@ -27,6 +27,18 @@ def test_a_language_model_is_replayed_with_and_without_the_model(llama, prompts,
     assert "prompt 1 has other tokens" in str(sb.compare(llama, [prompts[0], "ok"], [ours, "eager"]))
 
 
+def test_another_language_model_is_named(llama, build, tokenizer, prompts, record):
+    on = [record(llama, prompts[:2]), "eager"]
+    result = sb.compare(sb.load_model(build("gpt2"), tokenizer), None, on)
+    assert (result.verdict, "other weights" in result.sides[0].doubt, result.sides[1].doubt) == (
+        "inconclusive",
+        True,
+        None,
+    )
+    llama.module.model.norm.variance_epsilon = 0.1
+    assert "another model" in sb.compare(llama, None, on).sides[0].doubt
+
+
 def test_recordings_that_wrote_other_tokens_have_flips(llama, prompts, record):
     ours, theirs = (record(llama, prompts, on, new_tokens=16) for on in ("eager", "eager:dtype=bf16"))
     result = sb.compare(None, None, [ours, theirs])

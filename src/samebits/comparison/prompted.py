@@ -80,7 +80,7 @@ def compare_prompts(
         chosen = sorted(list(dict.fromkeys([*session.flipped, *everything]))[:count])
         chosen = list(everything[: min(decoded)]) if decoded else chosen
         with progress.task("Decoding", len(chosen)) as advance:
-            for samples in batched(chosen, prompts, size):
+            for samples in itertools.takewhile(lambda _: session.running, batched(chosen, prompts, size)):
                 session.decode(samples)
                 advance(len(samples))
         result = session.result()

@@ -57,7 +57,9 @@ class Session:
     @property
     def running(self) -> bool:
         """A backend whose recording has dropped out has nothing left to be compared with."""
-        return sum(witness.running for witness in self.witnesses) > any(not each.running for each in self._recorded)
+        return sum(witness.running for witness in self.witnesses) > (
+            self.samples and not all(each.running for each in self._recorded)
+        )
 
     def add(self, call: Call, sizes: Sequence[int] | None = None) -> None:
         """`sizes` are those of the calls that were joined to make this one."""

@@ -53,11 +53,13 @@ class TextSession(Session):
     def _written(self, samples: Sequence[int]) -> Tensor | None:
         """The tokens to score. A recording has scored only its own, so recordings go first and as far as they agree."""
         call = self.writing(samples)
-        held = {w: seen.outputs["tokens"] for w in self._recorded if (seen := w.observe(call, None, samples[0]))}
+        held: dict[Witness, Tensor] = {
+            w: seen.outputs["tokens"] for w in self._recorded if (seen := w.observe(call, None, samples[0]))
+        }
         if not held:
             written = next(filter(None, (each.observe(call, None, samples[0]) for each in self.witnesses)), None)
             return None if written is None else written.outputs["tokens"]
-        for witness, first, second in self._pairs(dict(held.items())):
+        for witness, first, second in self._pairs(held):
             self.tallies[witness].flips |= {
                 samples[row] for row in (first != second).any(1).nonzero().flatten().tolist()
             }
