@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from samebits.defences.noise import keyed_noise as keyed_noise
     from samebits.defences.supervising import supervisor as supervisor
     from samebits.defences.tuning import fine_tune as fine_tune
+    from samebits.detection.results import Scan as Scan
+    from samebits.detection.scanning import scan as scan
+    from samebits.diagnosis.locating import locate as locate
+    from samebits.diagnosis.results import Location as Location
     from samebits.errors import CannotRun as CannotRun
     from samebits.errors import Crashed as Crashed
     from samebits.errors import NotExact as NotExact
@@ -62,6 +66,8 @@ _HOMES = {
     "comparison.results": ("Comparison",),
     "chimeras.pocket_analysis": ("pockets",),
     "chimeras.tug_of_war": ("TugOfWar",),
+    "diagnosis.locating": ("locate",),
+    "diagnosis.results": ("Location",),
     "defences.noise": ("keyed_noise",),
     "defences.exactness": ("exact", "output_hash"),
     "defences.guarding": ("guard",),
@@ -70,6 +76,8 @@ _HOMES = {
     "defences.tuning": ("fine_tune",),
     "workflows.hardening.trying": ("harden",),
     "workflows.hardening.results": ("Hardening",),
+    "detection.scanning": ("scan",),
+    "detection.results": ("Scan",),
     "defences.adversarial": ("adversarial_training",),
     "workflows.auditing": ("Audit", "audit"),
     "chimeras.saving": ("save_chimeras",),

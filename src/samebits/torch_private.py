@@ -1,7 +1,9 @@
 """Every private PyTorch name that samebits uses, so that a move breaks one file and one test."""
 
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -46,14 +48,70 @@ def set_buffer(module: torch.nn.Module, name: str, value: torch.Tensor) -> None:
     module.get_submodule(owner)._buffers[attribute] = value
 
 
+def show_all_operators_to_modes() -> None:
+    """Dynamo lets some functions, such as hardswish, past a `TorchFunctionMode` that sees them in eager."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    for space in (torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft):  # type: ignore[attr-defined]
+        get_overridable_functions().update(
+            getattr(space, name) for name in dir(space) if "__" not in name and hasattr(torch.ops.aten, name)
+        )
+    functional = torch.nn.functional
+    get_overridable_functions().update(
+        each
+        for name, each in vars(functional).items()
+        if name[0] != "_" and getattr(each, "__module__", None) == functional.__name__ and not isinstance(each, type)
+    )
+
+
 def dynamo_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def graph_compiler(name: str, mode: str | None, dynamic: bool | None) -> Callable[..., Any]:
+@contextmanager
+def onnx_log_on_stderr() -> Iterator[None]:
+    """The TorchScript exporter prints the whole graph when it fails, from C++."""
+    torch._C._jit_set_onnx_log_output_stream("stderr")
+    try:
+        yield
+    finally:
+        torch._C._jit_set_onnx_log_output_stream("stdout")
+
+
+def drop_hooks(module: torch.nn.Module) -> None:
+    module._forward_hooks.clear()
+    module._forward_pre_hooks.clear()
+
+
+def forget_compiled(model: torch.nn.Module) -> None:
+    """After a graph break, Dynamo keeps code for the model's own classes, which counts to their recompile limit."""
+    from torch._dynamo import reset_code  # type: ignore[attr-defined]
+
+    for kind in {type(each) for each in model.modules()}:
+        if code := getattr(inspect.unwrap(kind.forward), "__code__", None):
+            reset_code(code)
+
+
+def inductor_settings(mode: str | None) -> dict[str, Any]:
+    """The plain settings of Inductor that this process or `mode` has changed."""
+    from torch._inductor import config, list_mode_options
+
+    changed = {name: getattr(config, name) for name in config._get_dict(skip_default=True)}  # type: ignore[attr-defined]
+    plain = {
+        name: value
+        for name, value in changed.items()
+        # A setting that was once patched counts as set, even though it is back at its default.
+        if isinstance(value, bool | int | float | str) and value != config._config[name].default  # type: ignore[attr-defined]
+    }
+    return plain | list_mode_options(mode or "default")
+
+
+def graph_compiler(
+    name: str, mode: str | None, dynamic: bool | None, config: dict[str, Any] | None = None
+) -> Callable[..., Any]:
     """What `torch.compile(backend=name)` calls on each captured graph."""
     if name == "inductor":
-        return torch._TorchCompileInductorWrapper(mode, None, dynamic)
+        return torch._TorchCompileInductorWrapper(mode, config, dynamic)
     from torch._dynamo.backends.registry import lookup_backend
 
     return lookup_backend(name)

@@ -12,6 +12,7 @@ import typer
 import samebits as sb
 from samebits import defaults
 from samebits.cli import arguments as arg
+from samebits.cli.locate import locate
 from samebits.cli.record import record
 from samebits.cli.study import app as study
 from samebits.errors import SamebitsError, brief, printable
@@ -25,7 +26,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(study, name="study")
-app.command()(record)
 
 
 @app.callback()
@@ -218,6 +218,10 @@ def search(
     output.save(result.chimeras)
     ci.write(result)
     output.finish(result)
+
+
+app.command()(locate)
+app.command()(record)
 
 
 def _numbers(text: str | None) -> list[float] | None:

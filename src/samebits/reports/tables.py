@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from samebits.chimeras.results import Search
 from samebits.comparison.results import Comparison, Pair, SideResult
+from samebits.diagnosis.results import Location, module_title
 from samebits.results import Rate
 from samebits.studies.chimera_study import Study
 from samebits.workflows.sweeping import Sweep
@@ -92,6 +93,33 @@ def chimeras(result: Search, most: int) -> Table:
     )
 
 
+def layers(result: Location, most: int) -> Table:
+    """Those that add most for their size, in the order in which they run."""
+    every = result.profile.layers if result.profile else []
+    ranked = sorted(range(len(every)), key=lambda place: -every[place].relative(every[place].added))
+    rows = [
+        [
+            f"{place}: {module_title(each.name)}",
+            each.kind,
+            f"{each.scale:.2g}",
+            f"{each.inherited:.2g}",
+            f"{each.added:.2g}",
+            str(each.added_by_dimension.index(each.added)),
+        ]
+        for place, each in enumerate(every)
+        if each.added and place in ranked[:most]
+    ]
+    return Table(["layers that add most", "kind", "typical value", "inherits", "adds", "most in dimension"], rows)
+
+
+def shares(result: Location) -> Table:
+    rows = []
+    if found := result.patching:
+        rows = [[each.name, f"{each.own:.0%}", f"{each.total:.0%}"] for each in found.kinds]
+        rows.append(["unexplained", f"{found.unexplained_own:.0%}", f"{found.unexplained:.0%}"])
+    return Table(["share of the final difference", "on the same input", "on each backend's own input"], rows)
+
+
 def study(result: Study) -> dict[str, Table]:
     header = [
         "model",
@@ -107,10 +135,14 @@ def study(result: Study) -> dict[str, Table]:
     found: dict[str, Table] = {}
     for row in result.rows:
         rate = row.rate
-        cells = [f"{rate.count:,} of {rate.total:,}", f"{rate.share:.2%}", f"{rate.low:.1%} to {rate.high:.1%}"]
+        cells = (
+            [f"{rate.count:,} of {rate.total:,}", f"{rate.share:.2%}", f"{rate.low:.1%} to {rate.high:.1%}"]
+            if rate
+            else [""] * 3
+        )
         costs = [
             f"{row.median_passes:,.0f}" if row.median_passes else "",
-            f"{row.cpu_seconds / rate.total:.3g}" if row.cpu_seconds else "",
+            f"{row.cpu_seconds / rate.total:.3g}" if row.cpu_seconds and rate else "",
         ]
         found.setdefault(row.table, Table(header, [])).rows.append(
             [row.subject, " ".join(row.backends), row.label, *cells, *costs, row.note]
