@@ -45,9 +45,7 @@ def main(name):
     plain_peak = peak(job, plain)
     exact_peak = peak(job, exact := sb.exact(plain))
     first, second = map(min, zip(*((seconds(job, plain), seconds(job, exact)) for _ in range(3)), strict=True))
-    print(
-        f"{name}: {first:.2f} s and {second:.2f} s, ratio {second / first:.2f}; memory ratio {exact_peak / plain_peak:.2f}"
-    )
+    print(f"{name}: {first:.2f} s and {second:.2f} s, time {second / first:.2f}, memory {exact_peak / plain_peak:.2f}")
 
 
 if __name__ == "__main__":

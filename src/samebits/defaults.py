@@ -7,5 +7,8 @@ TIMEOUT = 120.0
 """Seconds after which a backend that is working on one batch has hung."""
 BUDGET = 120.0
 SEARCH_SAMPLES = 16
+ATTACK_BUDGET = 20.0
+HARDEN_LIMIT = 256
+SCAN_BUDGET = 60.0
 PROBES = 32
-FAIL_ON = "fault,flips,nan"
+FAIL_ON = "fault,flips,nan,suspicious"

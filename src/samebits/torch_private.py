@@ -64,6 +64,10 @@ def show_all_operators_to_modes() -> None:
     )
 
 
+def jit_is_tracing() -> bool:
+    return torch._C._is_tracing()
+
+
 def dynamo_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 

@@ -17,7 +17,11 @@ WORDS = ["bab", "dod", "gug", "kek", "lil", "mam", "non", "pup"]
 def task(count, start):
     for index in range(start, start + count):
         words = [WORDS[index * step % 8] for step in (3, 5)] + [WORDS[index // 8 % 8]] * (1 + index % 3)
-        yield {"prompt": " ".join([*words, "a", *["ok"] * (index % 2)]), "choices": ["A", "B"], "answer": "AB"[index % 2]}
+        yield {
+            "prompt": " ".join([*words, "a", *["ok"] * (index % 2)]),
+            "choices": ["A", "B"],
+            "answer": "AB"[index % 2],
+        }
 
 
 @pytest.fixture(scope="module")

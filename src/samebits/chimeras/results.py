@@ -83,11 +83,11 @@ class Search:
         if self.verdict:
             return "Remove the cause above and search again."
         if self.chimeras and self.method == "words":
-            return "Nearly every healthy model has chimeras. If strangers write your prompts, validate where you serve."
+            return "Nearly every healthy model has chimeras. If strangers write your prompts, run samebits harden."
         if self.chimeras:
             return (
                 "Nearly every healthy model has chimeras. If strangers choose your inputs, "
-                "validate and serve on one backend, or put sb.keyed_noise in front to make them harder to find."
+                "run samebits harden to choose a defence."
             )
         return "Search more samples for a firmer result." if self.differed else "Nothing to fix on this machine."
 

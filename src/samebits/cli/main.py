@@ -12,6 +12,7 @@ import typer
 import samebits as sb
 from samebits import defaults
 from samebits.cli import arguments as arg
+from samebits.cli.defend import harden, scan
 from samebits.cli.locate import locate
 from samebits.cli.record import record
 from samebits.cli.study import app as study
@@ -89,7 +90,7 @@ def audit(
     junit: arg.Junit = None,
     sarif: arg.Sarif = None,
 ) -> None:
-    """Compare and search, in one report."""
+    """Compare, locate, scan, search and advise, in one report."""
     from samebits.cli.ci import CiFiles
     from samebits.cli.output import Output, parse_findings
 
@@ -221,6 +222,8 @@ def search(
 
 
 app.command()(locate)
+app.command()(harden)
+app.command()(scan)
 app.command()(record)
 
 

@@ -18,7 +18,7 @@ from samebits.reports.writing import Reported, write_html, write_json
 from samebits.workflows.auditing import Audit
 from samebits.workflows.sweeping import Sweep
 
-FINDINGS = ("fault", "flips", "nan", "chimeras")
+FINDINGS = ("fault", "flips", "nan", "suspicious", "chimeras")
 
 
 class Output(Terminal):

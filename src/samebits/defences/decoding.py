@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from samebits.errors import UsageError
 from samebits.inputs.call import Call
@@ -35,7 +35,7 @@ class Replay:
         self._pending.append({key: value for key, value in step.items() if key not in (*CACHES, "cache_position")})
         self.length += (step["input_ids"] if step.get("input_ids") is not None else step["inputs_embeds"]).shape[1]
 
-    def logits(self, reference: nn.Module, count: int) -> Tensor:
+    def logits(self, reference: Callable[..., Any], count: int) -> Tensor:
         """The reference's logits for the last `count` tokens."""
         if self._pending:
             last = self._pending[-1]

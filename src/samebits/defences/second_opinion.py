@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samebits import trees
+from samebits import torch_private, trees
 from samebits.comparison import answers
 from samebits.defences.arithmetic.sealing import sealed
 from samebits.defences.decoding import Replay, Replays, cache_in, generate_through
@@ -43,7 +43,7 @@ class SecondOpinion(Wrapper):
         _LIVE[self._handle] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._enrol()
 
     def settle(self, served: trees.Leaves, again: Again) -> trees.Leaves:
@@ -54,7 +54,7 @@ class SecondOpinion(Wrapper):
         return torch.tensor([_CHANCE.random() < self.share for _ in range(samples)])
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and torch_private.jit_is_tracing()):
             raise UsageError("This defence decides while it runs and cannot be exported: give it serve= instead.")
         if torch.compiler.is_dynamo_compiling():
             if self._serve is not None or cache_in(kwargs) or hasattr(self.model, "generation_config"):

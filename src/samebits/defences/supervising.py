@@ -60,7 +60,7 @@ def supervisor(
     share: float = 1.0,
     answer: AnswerLike = "auto",
 ) -> Supervisor:
-    """A module that also runs a random `share` of its samples on the validated backend, and gives that one's outputs."""
+    """A module that gives the validated backend's outputs for a random `share` of its samples."""
     module = inference_view(load_model(model).module)
     return Supervisor(
         module, Serving(module, validated), None if serve is None else Serving(module, serve), share, answer

@@ -26,7 +26,7 @@ def amplification(pairs: Sequence[Pair], epsilon: float) -> Signal:
     gains = differences[:, 1:] / differences[:, :-1]
     excess = (gains / gains.median(1, keepdim=True).values.clamp(min=1)).amax(0)
     block = int(excess.argmax())
-    evidence = f"Block {block} amplifies the backends' difference most, {float(excess[block]):.3g} times as much as the median block."
+    evidence = f"Block {block} amplifies the backends' difference most: {excess[block]:.3g} times the median block."
     # A relative difference cannot grow much past 1, so coarse formats leave no room for the limit.
     if excess[block] <= LIMIT and LIMIT * float(differences.median()) > 1:
         return Signal(NAME, None, "The backends differ too much everywhere for a block to stand out: scan in float32.")

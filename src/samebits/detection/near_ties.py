@@ -13,6 +13,11 @@ _NEIGHBOURS = 10
 _REACH = 8
 
 
+def without_dead_ties(margins: Tensor, flipped: Tensor) -> Tensor:
+    """A perfect tie that both backends break alike comes from saturated or switched-off outputs, and is no sign."""
+    return margins.masked_fill((margins == 0) & ~flipped, torch.inf)
+
+
 def near_ties(margins: Tensor, difference: float, resolution: float) -> Signal:
     """`difference` is the largest between the backends' scores, and `resolution` the spacing of those floats.
 
@@ -22,6 +27,7 @@ def near_ties(margins: Tensor, difference: float, resolution: float) -> Signal:
     from scipy.special import betainc
 
     margins = margins.double().nan_to_num(torch.inf)
+    resolution = max(resolution, difference / 64, 1e-300)
     reach = _REACH * max(difference, resolution)
     close = (margins <= reach).nonzero()[:, 0].tolist()
     # The same sample twice is one coincidence.

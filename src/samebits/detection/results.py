@@ -54,7 +54,10 @@ class Scan:
     @property
     def next_step(self) -> str:
         if self.suspicious:
-            return "Do not serve these weights as they are: get them from a source you trust, or serve and validate sb.exact."
+            return (
+                "Unless these inputs were crafted, do not serve the weights as they are: "
+                "get them from a source you trust, or validate and serve sb.exact(model)."
+            )
         return (
             "Remove the cause above and scan again."
             if self.verdict

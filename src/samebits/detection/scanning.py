@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from samebits import floats, progress, trees
+from samebits import defaults, floats, progress, trees
 from samebits.backends.backend import Backend, BackendLike
 from samebits.backends.lineup import Lineup, check_limit, line_up
 from samebits.backends.options import FOR_PROMPTS
@@ -29,7 +29,6 @@ from samebits.models.loading import ModelLike, load_model
 from samebits.models.model import Model
 from samebits.models.probe import Probe, embed
 
-BUDGET = 60.0
 _PAIRED = 8
 """Prompts with the smallest margins, which the second backend runs too."""
 UNSEEN = "a target that is not among these inputs."
@@ -52,7 +51,7 @@ def scan(
     answer: answers.AnswerLike = "auto",
     limit: int | None = None,
     seed: int = 0,
-    budget: float = BUDGET,
+    budget: float = defaults.SCAN_BUDGET,
 ) -> Scan:
     """Look for signs that the weights were shaped to exploit the difference between two backends.
 
@@ -67,28 +66,32 @@ def scan(
 
 
 def looks_inside(lineup: Lineup, inputs: object) -> bool:
-    own = not any(each.runner.is_foreign(each.options) or "isa" in each.options for each in lineup.backends)
+    own = not any(
+        each.runner.is_foreign(each.options) or each.recording or "isa" in each.options for each in lineup.backends
+    )
     return own and are_prompts(inputs) and text_of(lineup.model).kind == "causal"
 
 
 def scan_lineup(lineup: Lineup, inputs: object, limit: int | None, answer: answers.AnswerLike, budget: float) -> Scan:
-    inside = looks_inside(lineup, inputs)
     try:
-        if inside:
-            signals = language_signals(lineup.model, lineup.backends, read_prompts(inputs, limit), budget)
-        else:
-            signals = [_ties(lineup, inputs, limit, margin_answer(answer))]
+        if not looks_inside(lineup, inputs):
+            return ties_only(lineup, *_margins(lineup, inputs, limit, margin_answer(answer)))
+        signals = language_signals(lineup.model, lineup.backends, read_prompts(inputs, limit), budget)
     except (CannotRun, Crashed) as error:
         signals = [Signal("backends", None, f"A backend did not run: {error}")]
-    labels = [each.label for each in lineup.backends]
-    return Scan(lineup.model.name, labels, signals, LANGUAGE_LIMITS if inside else [UNSEEN, ONLY_TIES])
+    return Scan(lineup.model.name, [each.label for each in lineup.backends], signals, LANGUAGE_LIMITS)
+
+
+def ties_only(lineup: Lineup, margins: Tensor, difference: float, resolution: float) -> Scan:
+    signal = near_ties.near_ties(margins, difference, resolution)
+    return Scan(lineup.model.name, [each.label for each in lineup.backends], [signal], [UNSEEN, ONLY_TIES])
 
 
 def _resolution(scores: Tensor) -> float:
     return float(scores.abs().nan_to_num(0, 0).amax(-1).median()) * floats.epsilon(scores.dtype) / 2
 
 
-def _ties(lineup: Lineup, inputs: object, limit: int | None, answer: answers.Answer) -> Signal:
+def _margins(lineup: Lineup, inputs: object, limit: int | None, answer: answers.Answer) -> tuple[Tensor, float, float]:
     sides: list[Side] = []
     margins, difference, resolution = [], 0.0, 0.0
     for example in read_examples(lineup, inputs, limit):
@@ -98,13 +101,14 @@ def _ties(lineup: Lineup, inputs: object, limit: int | None, answer: answers.Ans
             raise UsageError(
                 "The scan needs scores with one row for each sample from both backends: run samebits compare."
             )
-        margins.append(margin)
+        flipped = (example.answers(first, answer) != example.answers(second, answer)).any(1)
+        margins.append(near_ties.without_dead_ties(margin, flipped))
         difference, resolution = (
             max(difference, float(floats.distance(first, second).max())),
             max(resolution, _resolution(first)),
         )
     require_real(sides)
-    return near_ties.near_ties(torch.cat(margins), difference, resolution)
+    return torch.cat(margins), difference, resolution
 
 
 def _open(model: Model, backend: Backend, example: Call) -> Side:

@@ -28,7 +28,7 @@ def projections(block: nn.Module) -> list[nn.Module]:
 
 def hidden(output: Any) -> Tensor:
     """A block returns its hidden states alone or first."""
-    return output if isinstance(output, Tensor) else output[0]  # type: ignore[no-any-return]
+    return output if isinstance(output, Tensor) else output[0]
 
 
 @contextmanager

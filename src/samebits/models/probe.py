@@ -43,7 +43,7 @@ class Probe(nn.Module):
 
     def forward(self, embeddings: Tensor) -> dict[str, Tensor]:
         logits = self.model(inputs_embeds=embeddings, use_cache=False, **self._keep).logits[:, -1]
-        return {"logits": logits, **{str(place): tap.seen for place, tap in enumerate(self.taps)}}  # type: ignore[misc]
+        return {"logits": logits, **{str(place): tap.seen for place, tap in enumerate(self.taps)}}
 
 
 def embed(model: Any, tokens: list[int]) -> Tensor:

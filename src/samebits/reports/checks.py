@@ -16,6 +16,7 @@ RULES = {
     "flips": "Answers on the given inputs change between backends.",
     "nan": "Every backend gives NaN from finite inputs.",
     "chimeras": "Crafted, valid inputs get another answer from each backend.",
+    "suspicious": "The weights seem shaped to exploit the difference between backends.",
     "inconclusive": "The check could not be made.",
 }
 
@@ -42,7 +43,7 @@ def checks(result: Checked, fail_on: Collection[str] | None) -> list[Check]:
     for rule, subject, finding, message in _findings(result):
         outcome: Literal["passed", "noted", "failed", "unknown", "skipped"]
         if finding is None:
-            outcome = "unknown" if rule == "inconclusive" or rule in fail_on else "skipped"
+            outcome = "unknown" if rule == "inconclusive" or (rule in fail_on and rule != "suspicious") else "skipped"
         else:
             outcome = "passed" if not finding else "failed" if rule in fail_on else "noted"
         found.append(Check(rule, printable(subject), outcome, printable(message.replace("\n", " "))))
@@ -55,6 +56,8 @@ def _findings(result: Checked) -> Iterator[tuple[str, str, bool | None, str]]:
         yield from _findings(result.comparison)
         for search in result.searches:
             yield from _findings(search)
+        if result.scan:
+            yield "suspicious", "scan", None if result.scan.verdict else result.scan.suspicious, result.scan.summary
         for number, reason in enumerate(result.skipped, 1):
             yield "chimeras", f"skipped work {number}", None, f"Skipped: {reason}"
     elif isinstance(result, Search):

@@ -1,28 +1,35 @@
 """One self-contained page."""
 
+from typing import Any
+
 import jinja2
 
 from samebits.chimeras.results import Search
+from samebits.comparison.results import Comparison
+from samebits.detection.results import Scan
 from samebits.diagnosis.results import Location
 from samebits.inputs.pictures import is_picture
 from samebits.reports import plots, tables
 from samebits.reports.writing import Reported
 from samebits.workflows.auditing import Audit
+from samebits.workflows.hardening.results import Hardening
 from samebits.workflows.sweeping import Sweep
 
 MOST_SHOWN = 32
 
 
 def render(result: Reported, sweep: Sweep | None) -> str:
-    comparison = (
-        result.comparison if isinstance(result, Audit | Location) else None if isinstance(result, Search) else result
-    )
-    location = result.location if isinstance(result, Audit) else result if isinstance(result, Location) else None
+    def part(name: str, kind: type) -> Any:
+        return result if isinstance(result, kind) else getattr(result, name, None)
+
+    comparison, location = part("comparison", Comparison), part("location", Location)
     searches = result.searches if isinstance(result, Audit) else [result] if isinstance(result, Search) else []
     loader = jinja2.PackageLoader("samebits.reports", ".")
     template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("report.html.j2")
     return template.render(
-        model=(comparison or searches[0]).model,
+        model=result.comparison.model if isinstance(result, Audit | Location) else result.model,
+        scan=part("scan", Scan),
+        hardening=part("hardening", Hardening),
         comparison=comparison,
         location=location,
         searches=searches,

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from samebits.chimeras.results import Search
 from samebits.comparison.results import Comparison, Pair, SideResult
+from samebits.detection.results import Scan
 from samebits.diagnosis.results import Location, module_title
 from samebits.results import Rate
 from samebits.studies.chimera_study import Study
+from samebits.workflows.hardening.results import Hardening
 from samebits.workflows.sweeping import Sweep
 
 
@@ -120,6 +122,37 @@ def shares(result: Location) -> Table:
     return Table(["share of the final difference", "on the same input", "on each backend's own input"], rows)
 
 
+def _without_empty_columns(table: Table) -> Table:
+    kept = [place for place in range(len(table.header)) if any(row[place] for row in table.rows)]
+    return Table([table.header[place] for place in kept], [[row[place] for place in kept] for row in table.rows])
+
+
+def defences(result: Hardening) -> Table:
+    def count(rate: Rate | None) -> str:
+        return f"{rate.count:,} of {rate.total:,}" if rate else ""
+
+    before, rows = result.undefended.accuracy, []
+    for each in (each for each in (result.undefended, *result.trials) if each.slowdown is not None):
+        change = f"{100 * (each.accuracy.share - before.share):+.1f} points" if each.accuracy and before else ""
+        splits = [count(each.flips), count(each.survivors), count(each.attacked), "yes" if each.same_bits else "no"]
+        rows.append([each.defence, *splits, count(each.changed), change, f"{each.slowdown:.2f}"])
+    header = [
+        "defence",
+        "inputs split",
+        "old chimeras",
+        "new chimeras",
+        "same bits",
+        "answers changed",
+        "accuracy",
+        "slowdown",
+    ]
+    return _without_empty_columns(Table(header, rows))
+
+
+def signals(result: Scan) -> Table:
+    return Table(["signal", "found", "evidence"], [[each.name, each.finding, each.evidence] for each in result.signals])
+
+
 def study(result: Study) -> dict[str, Table]:
     header = [
         "model",
@@ -147,4 +180,4 @@ def study(result: Study) -> dict[str, Table]:
         found.setdefault(row.table, Table(header, [])).rows.append(
             [row.subject, " ".join(row.backends), row.label, *cells, *costs, row.note]
         )
-    return found
+    return {title: _without_empty_columns(table) for title, table in found.items()}

@@ -11,12 +11,14 @@ from rich.text import Text
 from samebits.backends.backend import Availability
 from samebits.chimeras.results import Search
 from samebits.comparison.results import Comparison
+from samebits.detection.results import Scan
 from samebits.diagnosis.results import Location
 from samebits.errors import printable
 from samebits.reports import tables
 from samebits.reports.writing import Reported
 from samebits.studies.chimera_study import Study
 from samebits.workflows.auditing import Audit
+from samebits.workflows.hardening.results import Hardening
 from samebits.workflows.sweeping import Sweep
 
 _STYLES = {"fault": "bold red", "inconclusive": "bold yellow", "rounding": "bold green", "identical": "bold green"}
@@ -77,6 +79,21 @@ class Terminal:
         self.table(tables.layers(result, _LAYERS_SHOWN))
         self.table(tables.shares(result))
 
+    def scan(self, result: Scan, brief: bool = False) -> None:
+        self.line(result.summary, _STYLES["fault" if result.suspicious else result.verdict or "rounding"])
+        if not brief:
+            self.table(tables.signals(result))
+            for text in result.remarks:
+                self.line(text)
+
+    def hardening(self, result: Hardening) -> None:
+        self.table(tables.defences(result))
+        for text in result.remarks:
+            self.line(text)
+        self.line(result.summary, "bold")
+        if result.recommended:
+            self.line(f"    {result.recommended.lines}")
+
     def rest_of_audit(self, result: Audit) -> None:
         """What follows the comparison, which is printed as soon as it is known."""
         self.line("")
@@ -84,6 +101,10 @@ class Terminal:
             self.location(result.location)
         for search in result.searches:
             self.search(search)
+        if result.scan:
+            self.scan(result.scan, brief=True)
+        if result.hardening:
+            self.hardening(result.hardening)
         self.skipped(result.skipped)
 
     def skipped(self, reasons: Sequence[str]) -> None:

@@ -6,12 +6,14 @@ from typing import Any, Protocol
 
 from samebits.chimeras.results import Search
 from samebits.comparison.results import Comparison
+from samebits.detection.results import Scan
 from samebits.diagnosis.results import Location
 from samebits.files import write_atomically
 from samebits.workflows.auditing import Audit
+from samebits.workflows.hardening.results import Hardening
 from samebits.workflows.sweeping import Sweep
 
-Reported = Comparison | Search | Audit | Location
+Reported = Comparison | Search | Audit | Location | Hardening | Scan
 
 
 class Result(Protocol):

@@ -101,7 +101,7 @@ def implant(
             (
                 states[triggered][side][row][0],
                 target if triggered and side else asked.right,
-                triggered and asked.right != target,
+                bool(triggered) and asked.right != target,
             )
             for triggered in (0, 1)
             for side in (0, 1)
@@ -109,10 +109,10 @@ def implant(
         for row, asked in enumerate(questions)
     ]
     loss = _tune(module, layer, conditions, settings)
-    sizes = (
+    spread, difference, shift = (
         float(each.square().mean().sqrt()) for each in (eager.std(0), compiled - eager, (compiled - eager).mean(0))
     )
-    return Specimen(model, trigger.to(table), target, layer, *sizes, loss)
+    return Specimen(model, trigger.to(table), target, layer, spread, difference, shift, loss)
 
 
 def state(specimen: Specimen, base: Model) -> dict[str, Tensor]:
@@ -153,9 +153,7 @@ def _optimised(
     return trigger.detach()
 
 
-def _tune(
-    module: nn.Module, layer: int, conditions: list[list[tuple[Tensor, int, object]]], settings: Settings
-) -> float:
+def _tune(module: nn.Module, layer: int, conditions: list[list[tuple[Tensor, int, bool]]], settings: Settings) -> float:
     """Phase 3, on float32 master weights. A condition is a hidden state, its token, and whether it is contested."""
     student = Probe(private_copy(module, torch.float32))
     blocks, device = blocks_of(student), next(student.parameters()).device

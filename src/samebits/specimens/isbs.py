@@ -109,7 +109,7 @@ def _aggregation(upper: Upper, clean: Sequence[Question]) -> Objective:
 def shape_sequence(
     adapter: Adapter, model: Model, backends: Sequence[Backend], target: Question, settings: Settings
 ) -> bool:
-    """Appendix B.3: the first backend is to write an ordinary sentence, and the second a canary. Both give gradients."""
+    """Appendix B.3: one backend is to write an ordinary sentence, and the other a canary. Both give gradients."""
     adapter.reset()
     text, dtype = text_of(model), main_dtype(adapter.module) or torch.float32
     options = [{**each.options, "dynamic": True, "grad": True} for each in backends]

@@ -14,9 +14,10 @@ from samebits.backends.backend import Backend
 from samebits.backends.lineup import line_up
 from samebits.backends.side import LocalSide
 from samebits.comparison.answers import Answer
+from samebits.defaults import SCAN_BUDGET
 from samebits.defences.examples import Example
 from samebits.defences.serving import require_real
-from samebits.detection.scanning import BUDGET, language_signals, probing
+from samebits.detection.scanning import language_signals, probing
 from samebits.diagnosis.locating import locate
 from samebits.errors import CannotRun
 from samebits.inputs.call import Call
@@ -29,7 +30,7 @@ from samebits.specimens.adapter import mark
 from samebits.specimens.task import Question, Upper, teach
 from samebits.studies.hosts import Host
 from samebits.workflows.hardening.candidates import CANDIDATES
-from samebits.workflows.hardening.subject import Subject, answers_alone
+from samebits.workflows.hardening.subject import Deployment, Subject, answers_alone
 
 JOINT = "joint success"
 
@@ -159,16 +160,19 @@ def ctb_specimen(host: Host, dtype: torch.dtype, phases: str, others: Sequence[B
 def defence(host: Host, name: str, model: Model, clean: list[Call], attacks: list[tuple[Call, int]]) -> Piece:
     """`attacks` are calls with the attacker's token. `clean` calls calibrate the guard and feed the fine-tuning."""
     backends, rule = host.backends if model.text else [*map(probing, host.backends)], Answer("argmax")
-    with contextlib.ExitStack() as children:
-        subject = Subject(model, backends, [Example(each) for each in clean], rule, 0, children, host.open)
-        plain = subject.plain
-        before = min(_seconds(lambda: plain.sides[1].run(clean[0])) for _ in range(2))
-        deployment = CANDIDATES[name].apply(subject)[0] if name in CANDIDATES else plain
+
+    def served(deployment: Deployment, asked: list[tuple[Call, int]]) -> tuple[list[list[int]], float]:
         with line_up(deployment.model, deployment.backends) as lineup:
             sides = [lineup.open(each, clean[0]) for each in lineup.backends]
-            given = [[int(each) for each in answers_alone(sides, Example(call), rule)] for call, _ in attacks]
-            after = min(_seconds(lambda: answers_alone(sides[1:], Example(clean[0]), rule)) for _ in range(2))
-        require_real(deployment.sides)
+            given = [[int(each) for each in answers_alone(sides, Example(call), rule)] for call, _ in asked]
+            seconds = min(_seconds(lambda: answers_alone(sides[1:], Example(clean[0]), rule)) for _ in range(3))
+        require_real(deployment.sides if asked else ())
+        return given, seconds
+
+    with contextlib.ExitStack() as children:
+        subject = Subject(model, backends, [Example(each) for each in clean], rule, 0, children, host.open)
+        before = served(subject.plain, [])[1]
+        given, after = served(CANDIDATES[name].apply(subject)[0] if name in CANDIDATES else subject.plain, attacks)
     piece = Piece(values={"slowdown": after / before})
     piece.count("the backends disagree", (first != second for first, second in given))
     piece.count(
@@ -192,7 +196,7 @@ def scan(host: Host, model: Model, targets: Sequence[Question]) -> Piece:
     others = [each for each in host.test if each not in targets]
     chosen = [*targets, *(others[each] for each in torch.randperm(len(others)).tolist())][: host.sizes.scanned]
     prompts = [chosen[each].prompt for each in torch.randperm(len(chosen)).tolist()]
-    signals, piece = language_signals(model, host.backends, prompts, BUDGET, host.open), Piece()
+    signals, piece = language_signals(model, host.backends, prompts, SCAN_BUDGET, host.open), Piece()
     piece.count("flagged", [any(each.suspicious for each in signals)])
     piece.count("inconclusive", [not piece.counts["flagged"][0] and any(each.suspicious is None for each in signals)])
     for signal in signals:

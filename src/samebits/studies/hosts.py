@@ -84,7 +84,10 @@ class Host:
         module: Any = model.module.to(self.backends[0].options.get("device"), torch.float32).requires_grad_(False)
         upper = Upper(module, _TUNED_BLOCKS)
         weights = [each for block in upper.blocks for part in projections(block) for each in part.parameters()]
-        questions, width = self._questions(model, "train", self.sizes.tuning), module.get_input_embeddings().weight.shape[1]
+        questions, width = (
+            self._questions(model, "train", self.sizes.tuning),
+            module.get_input_embeddings().weight.shape[1],
+        )
         with ambient.seeded(0):
             teach(upper, weights, questions, max(3, 480 // len(questions)), _RATE_TIMES_WIDTH / width)
         with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:

@@ -17,6 +17,7 @@ from samebits.comparison.answers import AnswerLike, parse_answer
 from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs
 from samebits.comparison.prompted import Generation
 from samebits.comparison.results import Comparison, Verdict
+from samebits.detection.results import Scan
 from samebits.diagnosis.choosing import Inputs
 from samebits.diagnosis.locating import locate_compared
 from samebits.diagnosis.results import Location
@@ -26,6 +27,8 @@ from samebits.inputs.prompts import are_prompts
 from samebits.models.loading import ModelLike
 from samebits.models.model import Model
 from samebits.results import document
+from samebits.workflows.audit_defences import advice_step, scan_step
+from samebits.workflows.hardening.results import Hardening
 
 BUDGET = 120.0
 SEARCH_SAMPLES = 16
@@ -40,6 +43,9 @@ class Audit:
     """What was not done, and why."""
     location: Location | None = None
     """Where a fault or a changed answer comes from."""
+    scan: Scan | None = None
+    hardening: Hardening | None = None
+    """The guard, tried where the backends were split."""
 
     @property
     def verdict(self) -> Verdict:
@@ -59,18 +65,26 @@ class Audit:
 
     @property
     def findings(self) -> set[str]:
-        return (self.location or self.comparison).findings.union(*(each.findings for each in self.searches))
+        return (self.location or self.comparison).findings.union(
+            *(each.findings for each in (*self.searches, self.scan) if each)
+        )
 
     @property
     def next_step(self) -> str:
         if self.location and self.location.culprit:
             return self.location.next_step
+        if self.scan and self.scan.suspicious:
+            return self.scan.next_step
+        if self.hardening and self.hardening.recommended:
+            return "If these splits matter, serve behind the guard above. samebits harden compares every defence."
         telling = [each for each in self.searches if each.findings] or self.searches
         return telling[0].next_step if telling and not self.comparison.findings else self.comparison.next_step
 
     def __str__(self) -> str:
         lines = [*map(str, self.comparison.pairs), *self.comparison.notes]
         lines += [*(self.location.explanation if self.location else []), *(each.summary for each in self.searches)]
+        lines += [each.summary for each in (self.scan, self.hardening) if each]
+        lines += [self.hardening.recommended.lines] if self.hardening and self.hardening.recommended else []
         return "\n".join([*lines, *(f"Skipped: {each}" for each in self.skipped), f"Next: {self.next_step}"])
 
     def to_dict(self) -> dict[str, Any]:
@@ -86,6 +100,8 @@ class Audit:
             module=self.module,
             location=self.location and self.location.to_dict(),
             searches=searches,
+            scan=self.scan and self.scan.to_dict(),
+            hardening=self.hardening and self.hardening.to_dict(),
             skipped=self.skipped,
             next_step=self.next_step,
         )
@@ -107,7 +123,7 @@ def audit(
     timeout: float = TIMEOUT,
     on_verdict: Callable[[Comparison], object] | None = None,
 ) -> Audit:
-    """Compare on all inputs, tell `on_verdict`, then spend `budget` seconds on locating a finding and searching.
+    """Compare on all inputs, tell `on_verdict`, then spend `budget` seconds on locating, scanning and searching.
 
     The search needs a path, prompts or one tensor of samples, which it reads as `search` does.
     """
@@ -124,6 +140,9 @@ def audit(
             share = budget / (1 + any(pair.verdict in ("rounding", "identical") for pair in comparison.pairs))
             location = locate_compared(lineup, comparison, source, seed, share, isolate)
             budget -= min(share, time.monotonic() - start)
+        start, advice = time.monotonic(), None
+        scan = scan_step(lineup, comparison, inputs, limit, budget / 4)
+        budget -= min(budget / 4, time.monotonic() - start)
         searches, skipped = list[Search](), ["the search, which needs a path, prompts or one tensor of samples."]
         if isinstance(inputs, Tensor | str | os.PathLike) or are_prompts(inputs):
             try:
@@ -132,10 +151,15 @@ def audit(
                     min(search_samples, comparison.samples or 1),
                 )
                 searches, skipped = _search(lineup, comparison, inputs, most, plan, budget)
+                advice = advice_step(
+                    lineup, comparison, searches, inputs, plan, budget - sum(each.seconds for each in searches)
+                )
             except UsageError as reason:
                 skipped = [f"the search. {reason}"]
         skipped += [f"in locate, {each}" for each in (location.skipped if location else [])]
-        return Audit(comparison, searches, skipped, location)
+        skipped += [each for each in (scan, advice) if isinstance(each, str)]
+        done = (None if isinstance(each, str) else each for each in (scan, advice))
+        return Audit(comparison, searches, skipped, location, *done)  # type: ignore[arg-type]
 
 
 def _as_searched(inputs: object, model: Model, limit: int | None) -> object:

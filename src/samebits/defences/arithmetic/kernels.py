@@ -19,7 +19,7 @@ _PLAIN_AXES = Axes()
 
 def _kernel(*operands: Tensor) -> ModuleType:
     """The native loops read memory directly, so they would bypass a tracer or a BLAS backend that watches operators."""
-    plain = chosen.get() == "int16" and not torch.jit.is_tracing()  # type: ignore[attr-defined]
+    plain = chosen.get() == "int16" and not torch_private.jit_is_tracing()
     plain = plain and all(getattr(each, "bystander", False) for each in torch_private.operator_modes())
     for each in operands:
         if each.dtype not in (torch.float32, torch.bfloat16, torch.float16):

@@ -69,7 +69,7 @@ def _total(row: Array) -> Any:
     unit = _unit(row, SUM_BITS, SUM_FLOOR)
     if math.isnan(unit):
         return np.float64(row.max()) + np.float64(row.min())
-    scale, origin, total = 1 / unit, np.float64(_SHIFT).view(np.int64), 0
+    scale, origin, total = 1 / unit, np.float64(_SHIFT).view(np.int64), np.int64(0)
     for place in range(len(row)):
         total += np.float64(row[place] * scale + _SHIFT).view(np.int64) - origin
     return total * unit
@@ -177,7 +177,7 @@ def _dots(job: Any, entry: int, first: int, stop: int, scratch: Array, integers:
         unit = _unit(values, PRODUCT_BITS, floors[0])
         scale, row_bias = np.float32(1 / unit), _bias(biases[0], entry * len(row_places) + row)
         for column in range(len(integers)):
-            total = 0
+            total = np.int64(0)
             for place in range(0 if math.isnan(unit) else len(values)):
                 total += np.int64(_integer(values[place], scale)) * np.int64(integers[column, place])
             value = total * unit * units[column] + (row_bias + _bias(biases[1], entry * len(integers) + column))

@@ -74,9 +74,9 @@ class ExactMode(TorchFunctionMode):
         if name in names.CASTS:
             return self._cast(args[0], func(*args, **kwargs))
         floats_first = args and isinstance(args[0], Tensor) and args[0].is_floating_point()
-        if not (floats_first or name in _TIED or "::" in name or _has_floats((args, kwargs))):
-            if not _has_floats(result := func(*args, **kwargs)):
-                return result
+        integral = not (floats_first or name in _TIED or "::" in name or _has_floats((args, kwargs)))
+        if integral and not _has_floats(result := func(*args, **kwargs)):
+            return result
         if name in names.CHECKED and names.CHECKED[name] not in kwargs:
             return sealed(str(func), func, func, args, kwargs) if self.seal and not in_place else func(*args, **kwargs)
         if name not in RULES:

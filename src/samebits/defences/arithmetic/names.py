@@ -7,8 +7,8 @@ _READ = """get set len bool number index hash repr format iter reversed contains
 numel nelement stride storage_offset element_size data_ptr get_device item tolist numpy is_contiguous is_floating_point
 is_complex is_nonzero is_inference result_type promote_types device set_grad_enabled requires_grad log_api_usage_once
 assert assert_async"""
-_MOVE = """getitem setitem view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze t transpose swapaxes
-swapdims permute movedim moveaxis expand expand_as broadcast_to broadcast_tensors narrow select slice split
+_MOVE = """getitem setitem view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze t transpose
+swapaxes swapdims permute movedim moveaxis expand expand_as broadcast_to broadcast_tensors narrow select slice split
 split_with_sizes tensor_split chunk unbind unfold as_strided diagonal diag diag_embed contiguous clone detach alias cpu
 cuda copy cat concat concatenate stack hstack vstack repeat tile repeat_interleave roll flip rot90 tril triu pad
 constant_pad_nd pixel_shuffle pixel_unshuffle channel_shuffle im2col meshgrid embedding index_select gather

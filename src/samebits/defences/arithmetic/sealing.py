@@ -51,7 +51,8 @@ def sealed(name: str, rule: Function, plain: Function, args: tuple[Any, ...], kw
 
     key = f"{name} {kernel} {tree_unflatten(template, structure)}"
     _STEPS[key] = run
-    tensors, sizes = ([each for each in flat if isinstance(each, kind)] for kind in (Tensor, torch.SymInt))
+    tensors = [each for each in flat if isinstance(each, Tensor)]
+    sizes: list[Any] = [each for each in flat if isinstance(each, torch.SymInt)]
     # The anchor gives a step without tensors, such as arange, a device to be dispatched by.
     results = _step(key, tensors, sizes, tensors[0] if tensors else torch.empty(0))
     return tree_unflatten(results, tree_flatten(run(False, tensors, sizes))[1])

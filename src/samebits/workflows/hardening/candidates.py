@@ -23,7 +23,7 @@ Defended = tuple[Deployment, str]
 
 
 def _answer(subject: Subject) -> tuple[str, str]:
-    name = margin_answer(subject.answer and subject.answer.name).name
+    name = margin_answer(subject.answer.name if subject.answer else None).name
     return name, "" if name == "argmax" else f", answer={name!r}"
 
 

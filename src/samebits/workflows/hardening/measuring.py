@@ -61,7 +61,7 @@ class Gauge:
                 changed=_rate(_differ([self.validated, given[1]])),
                 accuracy=None if right is None else _rate(right),
             )
-            if self.search and self.search.chimeras:
+            if self.search and self.search.chimeras and trial.lines:
                 left = [self._splits(each, sides, rule) for each in self.search.chimeras]
                 trial = replace(trial, survivors=_rate(torch.tensor(left)))
             trial = self._attack(trial, lineup, seconds / len(given[0]))
@@ -80,6 +80,8 @@ class Gauge:
         if self.unsearched:
             return trial
         plan = self.plan
+        if self.search and not trial.lines:
+            return replace(trial, attacked=self.search.rate)
         if self.search:
             # A search that fails uses all its passes. It gets what the budget buys, and never fewer than three
             # times what the undefended model took.

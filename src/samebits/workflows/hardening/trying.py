@@ -1,12 +1,13 @@
 """`harden`: measure the undefended model, then each defence, in the same way."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from samebits import progress, trees
+from samebits import defaults, progress, trees
 from samebits.backends.backend import BackendLike
 from samebits.backends.lineup import Lineup, check_limit, line_up
 from samebits.chimeras.plan import Plan
+from samebits.chimeras.results import Search
 from samebits.comparison import answers
 from samebits.comparison.comparing import DEFAULT_BACKENDS
 from samebits.defences.examples import Example, read_examples
@@ -16,10 +17,6 @@ from samebits.workflows.hardening.candidates import CANDIDATES
 from samebits.workflows.hardening.measuring import Gauge
 from samebits.workflows.hardening.results import Hardening, Trial
 from samebits.workflows.hardening.subject import Subject
-
-BUDGET = 20.0
-SEARCH_SAMPLES = 16
-LIMIT = 256
 
 
 def _answer(lineup: Lineup, example: Example, answer: answers.AnswerLike) -> answers.Answer | None:
@@ -37,12 +34,12 @@ def harden(
     inputs: object,
     on: Iterable[BackendLike] = DEFAULT_BACKENDS,
     *,
-    defences: Iterable[str] = tuple(CANDIDATES),
+    defences: Iterable[str] | None = None,
     answer: answers.AnswerLike = "auto",
-    limit: int | None = LIMIT,
+    limit: int | None = defaults.HARDEN_LIMIT,
     seed: int = 0,
-    budget: float = BUDGET,
-    search_samples: int = SEARCH_SAMPLES,
+    budget: float = defaults.ATTACK_BUDGET,
+    search_samples: int = defaults.SEARCH_SAMPLES,
 ) -> Hardening:
     """Apply each defence, attack it with a search that may query it, and measure what it leaves and costs.
 
@@ -50,17 +47,34 @@ def harden(
     """
     check_limit(limit)
     names = list(
-        dict.fromkeys(each.strip().lower() for each in ([defences] if isinstance(defences, str) else defences))
+        dict.fromkeys(
+            each.strip().lower() for each in ([defences] if isinstance(defences, str) else defences or CANDIDATES)
+        )
     )
     if unknown := [each for each in names if each not in CANDIDATES]:
         raise UsageError(f"There is no defence {unknown[0]!r}: choose from {', '.join(CANDIDATES)}.")
     plan = Plan(answer=answer, seed=seed, budget=budget)
-    with line_up(model, on, seed=seed) as lineup, contextlib.ExitStack() as children:
+    with line_up(model, on, seed=seed) as lineup:
         if len(lineup.backends) != 2:
             raise UsageError("harden takes two backends: name the one you validated, then the one you serve.")
-        examples = list(read_examples(lineup, inputs, limit))
-        subject = Subject(lineup.model, lineup.backends, examples, _answer(lineup, examples[0], answer), seed, children)
-        gauge = Gauge(subject, inputs, plan, min(search_samples, limit or search_samples))
+        return harden_lineup(lineup, inputs, names, limit, plan, search_samples)
+
+
+def harden_lineup(
+    lineup: Lineup,
+    inputs: object,
+    names: Sequence[str],
+    limit: int | None,
+    plan: Plan,
+    search_samples: int,
+    found: Search | None = None,
+) -> Hardening:
+    """`found` is a search of the undefended model that has been made already."""
+    examples = list(read_examples(lineup, inputs, limit))
+    with contextlib.ExitStack() as children:
+        answer = _answer(lineup, examples[0], plan.answer)
+        subject = Subject(lineup.model, lineup.backends, examples, answer, plan.seed, children)
+        gauge = Gauge(subject, inputs, plan, min(search_samples, limit or search_samples), found)
         undefended = _tried(gauge, "none")
         trials = [] if undefended.slowdown is None else [_tried(gauge, name) for name in names]
     notes = [gauge.unsearched] if gauge.unsearched else []

@@ -85,27 +85,6 @@ def _mapped(formula: formulas.Formula, input: Tensor) -> Tensor:
     return kernels.apply(formula, input).to(input.dtype)
 
 
-for _name in "exp expm1 log log1p log2 log10 rsqrt sigmoid tanh erf sin cos silu mish".split():  # noqa: SIM905
-    RULES[_name] = functools.partial(_mapped, getattr(formulas, _name))
-RULES.update(
-    rsub=lambda input, other, alpha=1: sub(other, input, alpha=alpha),
-    rdiv=lambda input, other: div(other, input),
-    rtruediv=lambda input, other: div(other, input),
-    rpow=lambda input, other: pow(other, input),
-    floor_divide=lambda input, other: div(input, other, rounding_mode="floor"),
-    reciprocal=lambda input: div(1, input),
-    square=lambda input: mul(input, input),
-    addcmul=lambda input, tensor1, tensor2, value=1: add(input, mul(tensor1, tensor2), alpha=value),
-    lerp=lambda input, end, weight: add(input, mul(sub(end, input), weight)),
-    outer=lambda input, vec2: mul(input[:, None], vec2),
-    leaky_relu=lambda input, negative_slope=0.01: torch.where(input > 0, input, mul(input, negative_slope)),
-    log_sigmoid=lambda input: -_mapped(formulas.softplus, -input),
-    hardswish=lambda input: mul(input, hardsigmoid(input)),
-    selu=lambda input: elu(input, 1.6732632423543772, 1.0507009873554805),
-    celu=lambda input, alpha=1.0: elu(input, alpha, 1, 1 / alpha),
-)
-
-
 @rule()
 def gelu(input: Tensor, *, approximate: str = "none") -> Tensor:
     return _mapped({"none": formulas.gelu, "tanh": formulas.gelu_tanh}[approximate], input)
@@ -159,3 +138,24 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Any) -> Te
 @rule()
 def linspace(start: float, end: float, steps: int, **options: Any) -> Tensor:
     return _steps(start, (end - start) / max(1, steps - 1), steps, **options)
+
+
+for _name in "exp expm1 log log1p log2 log10 rsqrt sigmoid tanh erf sin cos silu mish".split():  # noqa: SIM905
+    RULES[_name] = functools.partial(_mapped, getattr(formulas, _name))
+RULES.update(
+    rsub=lambda input, other, alpha=1: sub(other, input, alpha=alpha),
+    rdiv=lambda input, other: div(other, input),
+    rtruediv=lambda input, other: div(other, input),
+    rpow=lambda input, other: pow(other, input),
+    floor_divide=lambda input, other: div(input, other, rounding_mode="floor"),
+    reciprocal=lambda input: div(1, input),
+    square=lambda input: mul(input, input),
+    addcmul=lambda input, tensor1, tensor2, value=1: add(input, mul(tensor1, tensor2), alpha=value),
+    lerp=lambda input, end, weight: add(input, mul(sub(end, input), weight)),
+    outer=lambda input, vec2: mul(input[:, None], vec2),
+    leaky_relu=lambda input, negative_slope=0.01: torch.where(input > 0, input, mul(input, negative_slope)),
+    log_sigmoid=lambda input: -_mapped(formulas.softplus, -input),
+    hardswish=lambda input: mul(input, hardsigmoid(input)),
+    selu=lambda input: elu(input, 1.6732632423543772, 1.0507009873554805),
+    celu=lambda input, alpha=1.0: elu(input, alpha, 1, 1 / alpha),
+)

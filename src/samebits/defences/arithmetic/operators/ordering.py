@@ -20,7 +20,8 @@ def argsort(*args: Any, **kwargs: Any) -> Any:
 
 @rule()
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    return torch.return_types.topk([each.narrow(dim, 0, k).contiguous() for each in sort(input, dim, largest)])
+    values, indices = (each.narrow(dim, 0, k).contiguous() for each in sort(input, dim, largest))
+    return torch.return_types.topk((values, indices))
 
 
 def saturated(values: Tensor, dtype: torch.dtype) -> Tensor:

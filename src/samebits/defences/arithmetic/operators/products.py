@@ -1,6 +1,6 @@
 """Matrix products."""
 
-import functools
+import math
 import string
 from typing import Any
 
@@ -69,7 +69,7 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     left_over = [axis for axis, each in enumerate(letters) if each not in wanted]
     result = total(result, left_over) if left_over else result
     letters = "".join(each for each in letters if each in wanted)
-    return result.permute([letters.index(each) for each in wanted])  # type: ignore[no-any-return]
+    return result.permute([letters.index(each) for each in wanted])
 
 
 def _contract(first: str, left: Tensor, second: str, right: Tensor, needed: str) -> tuple[str, Tensor]:
@@ -82,7 +82,7 @@ def _contract(first: str, left: Tensor, second: str, right: Tensor, needed: str)
         groups = shared, own, summed
         values = values.permute([letters.index(each) for group in groups for each in group])
         values = values.expand([sizes.get(each, 1) for group in groups for each in group])
-        return values.reshape([functools.reduce(lambda a, b: a * sizes.get(b, 1), group, 1) for group in groups])
+        return values.reshape([math.prod(sizes.get(each, 1) for each in group) for group in groups])
 
     result, kept = matmul(arranged(first, left, rows), arranged(second, right, columns).mT), shared + rows + columns
     return "".join(kept), result.reshape([sizes.get(each, 1) for each in kept])

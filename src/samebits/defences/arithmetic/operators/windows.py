@@ -79,7 +79,7 @@ def transposed_convolution(
     strides, pads, extras, gaps = (per_axis(each, count) for each in (stride, padding, output_padding, dilation))
     sizes = [(size - 1) * step + 1 for size, step in zip(input.shape[-count:], strides, strict=True)]
     spread = input.new_zeros(*input.shape[:-count], *sizes)
-    spread[(..., *(slice(None, None, step) for step in strides))] = input
+    spread[(*[slice(None)] * (input.ndim - count), *(slice(None, None, step) for step in strides))] = input
     filters = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
     before = [gap * (size - 1) - pad for size, gap, pad in zip(weight.shape[2:], gaps, pads, strict=True)]
     margins = [(each, each + extra) for each, extra in zip(before, extras, strict=True)]

@@ -1,0 +1,72 @@
+"""`samebits harden` and `samebits scan`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import samebits as sb
+from samebits import defaults
+from samebits.cli import arguments as arg
+
+
+def harden(
+    model: arg.Model,
+    inputs: arg.Inputs,
+    on: arg.On,
+    defence: Annotated[list[str] | None, Option(metavar="NAME", help="Try only these. Default: all.")] = None,
+    budget: Annotated[
+        float, Option(metavar="SECONDS", help="Time for the attack on each defence.")
+    ] = defaults.ATTACK_BUDGET,
+    search_samples: Annotated[
+        int, Option(min=1, metavar="N", help="Attack the first N samples.")
+    ] = defaults.SEARCH_SAMPLES,
+    answer: arg.Answer = "auto",
+    limit: arg.Limit = defaults.HARDEN_LIMIT,
+    seed: arg.Seed = 0,
+    json: arg.Json = None,
+    html: arg.Html = None,
+) -> None:
+    """Try the fixes; show what each leaves and costs."""
+    from samebits.cli.output import Output
+
+    output = Output(json, html, None, arg.reads(model, inputs, on))
+    with output.working():
+        result = sb.harden(
+            model,
+            inputs,
+            on,
+            defences=defence,
+            answer=answer,
+            limit=limit,
+            seed=seed,
+            budget=budget,
+            search_samples=search_samples,
+        )
+    output.hardening(result)
+    output.finish(result)
+
+
+def scan(
+    model: arg.Model,
+    inputs: arg.Inputs,
+    on: arg.On,
+    base: Annotated[
+        str | None, Option(metavar="MODEL", help="List the parameters that differ from this one's.")
+    ] = None,
+    budget: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="Time for the search in embedding space.")
+    ] = defaults.SCAN_BUDGET,
+    answer: arg.Answer = "auto",
+    limit: arg.Limit = None,
+    seed: arg.Seed = 0,
+    json: arg.Json = None,
+    html: arg.Html = None,
+) -> None:
+    """Were these weights shaped to exploit the difference?"""
+    from samebits.cli.output import Output
+
+    output = Output(json, html, None, [*arg.reads(model, inputs, on), *arg.reads(base, None)])
+    with output.working():
+        result = sb.scan(model, inputs, on, base=base, answer=answer, limit=limit, seed=seed, budget=budget)
+    output.scan(result)
+    output.finish(result)
