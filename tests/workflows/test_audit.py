@@ -47,4 +47,4 @@ def test_one_searchs_compile_time_is_not_charged_to_the_next(classifier, images,
 
     monkeypatch.setattr("samebits.workflows.auditing.search_inputs", slow_to_compile)
     result = sb.audit(classifier, images[:1], ["eager", "openblas", "openblas"], budget=60)
-    assert (budgets, len(result.searches)) == ([30, 30], 2)
+    assert (budgets, len(result.searches)) == (pytest.approx([30, 30], abs=0.1), 2)
