@@ -127,10 +127,8 @@ def audit(
         searches, skipped = list[Search](), ["the search, which needs a path, prompts or one tensor of samples."]
         if isinstance(inputs, Tensor | str | os.PathLike) or are_prompts(inputs):
             try:
-                plan, most = (
-                    Plan(answer=answer, seed=abs(seed), pockets=2),
-                    min(search_samples, comparison.samples or 1),
-                )
+                plan = Plan(answer=answer, seed=abs(seed), pockets=2)
+                most = min(search_samples, comparison.samples or 1)
                 searches, skipped = _search(lineup, comparison, inputs, most, plan, budget)
             except UsageError as reason:
                 skipped = [f"the search. {reason}"]
