@@ -18,7 +18,7 @@ STAND_INS = {
     "INPUTS": "photos/",
     "FILE": "saved.run",
     "A": "eager",
-    "B|inductor": "openblas",
+    "B|inductor(:dtype=f32)?": "openblas",
 }
 MODEL_PY = "from samebits.demo import classifier as build"
 
@@ -38,6 +38,7 @@ def furnish():
         Image.fromarray(pixels[0]).save(f"photos/{index}.png")
     Path("model.py").write_text(MODEL_PY)
     Path("prompts.jsonl").write_text('{"prompt": "ok a"}\n')
+    Path("requests.txt").write_text("\n".join(f"ok {vowel} {other}" for vowel in "aeiou" for other in "bd"))
     Path("pyproject.toml").write_text("[tool.samebits]\nbudget = 1\nnew-tokens = 2")
     graph = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["" : 20]> net (float[N, 1, 28, 28] x) => (float[N, 128] y) '
@@ -59,7 +60,9 @@ def run_documented(lines, command, monkeypatch):
             words = [stand_in if re.fullmatch(pattern, word) else word for word in words]
         if words[0] == "study":
             assert all(word in command(*words[:2], "--help")[1] for word in words if word.startswith("--")), line
-            words = [*words[:2], "--quick", "--show"]
+            tasks = ["language-model", "."] * (words[1] == "backdoors")
+            Path("task.train.jsonl").touch()
+            words = [*words[:2], *tasks, "--quick", "--show"]
         code, out, err = command(*words)
         assert code in (0, 1), f"{line}\n{out}\n{err}"
     return code, out

@@ -60,3 +60,13 @@ def test_a_recording_of_format_1():
 def test_a_recording_of_prompts_of_format_1():
     result = sb.compare(None, None, [f"recorded:file={STORED / 'format-1-prompts.run'}"] * 2)
     assert (result.verdict, result.samples, result.pairs[0].tokens.decoded) == ("identical", 2, 1)
+
+
+def test_a_guard_calibration_of_format_1(tmp_path):
+    (tmp_path / "guard.json").write_text(
+        '{"samebits_guard": 1, "distance": 1e-06, "scale": 4.0, "samples": 8, "backends": ["eager"], '
+        '"answer": "topk:2", "weights": "4ec4ec58d0ee5e937d3fdcaa44ff4a89c2b1d2503c90d954f13f0330f47828bc"}'
+    )
+    guard = sb.guard(stored_model(), calibration=tmp_path / "guard.json")
+    guard(torch.zeros(1, 256))
+    assert (guard.calibration.answer, guard.counts.stepped_in) == ("topk:2", 1)

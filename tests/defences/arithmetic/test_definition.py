@@ -141,3 +141,15 @@ def test_flushed_subnormals_are_refused():
             run(torch.exp, torch.ones(1))
     finally:
         torch.set_flush_denormal(False)
+
+
+@kernels
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_masked_key_is_absent_even_if_it_is_not_finite(kernel, additive):
+    query, keys, values = torch.randn(3, 1, 5, 4)
+    keys[0, 3], values[0, 3], values[0, 4] = math.nan, math.inf, 1e30
+    mask = (torch.arange(5) < 3) & (torch.arange(5) > 0)[:, None]
+    given = torch.zeros(5, 5).masked_fill(~mask, -math.inf) if additive else mask
+    found = run(F.scaled_dot_product_attention, query, keys, values, given, kernel=kernel)
+    alone = run(F.scaled_dot_product_attention, query, keys[:, :3], values[:, :3], kernel=kernel)
+    assert torch.equal(found[:, 1:], alone[:, 1:]) and not found[:, 0].any()
