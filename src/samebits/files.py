@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -15,6 +15,16 @@ def check_writable(path: Path) -> None:
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(f"Cannot write {path}: name a file in a folder that you may write to.")
+
+
+def check_destinations(files: Iterable[Path | None], reads: Iterable[Path]) -> None:
+    """Each must be writable, and must replace neither another nor anything that is read."""
+    wanted = [file for file in files if file]
+    taken = [file.resolve() for file in (*wanted, *reads)]
+    for file in wanted:
+        check_writable(file)
+        if taken.count(file.resolve()) > 1:
+            raise UsageError(f"{file} is also another input or output of this command: name a file of its own.")
 
 
 @contextmanager

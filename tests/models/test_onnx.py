@@ -118,6 +118,14 @@ def test_an_operator_outside_the_standard_is_inconclusive(tmp_path, x):
     assert (result.verdict, "no standard ONNX operator" in str(result)) == ("inconclusive", True)
 
 
+def test_a_files_own_half_precision_is_no_fault(tmp_path, x):
+    nodes = [node("Cast", "half", "a", to=1), node("MatMul", "x wide", "b"), node("MatMul", "b a", "y")]
+    weights = {"half": torch.randn(9, 4).half(), "wide": torch.randn(64, 9)}
+    file = save(tmp_path / "m.onnx", nodes, [8, 64], weights)
+    assert sb.compare(file, x, LEVELS[::2]).ok
+    assert "name the PyTorch model" in str(sb.locate(file, x, ["onnxruntime", "eager:dtype=f64"]))
+
+
 def test_a_quantised_file_is_judged_by_its_answers(tmp_path, x):
     nodes = [node("QuantizeLinear", "x step", "a"), node("DequantizeLinear", "a step", "y")]
     result = sb.compare(save(tmp_path / "m.onnx", nodes, [8, 64], {"step": np.float32(0.02)}), x, LEVELS[::2])

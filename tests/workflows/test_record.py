@@ -1,9 +1,11 @@
 import copy
+import importlib.resources
 import json
 import os
 import subprocess
 import sys
 
+import jsonschema
 import pytest
 import torch
 from helpers import faults
@@ -162,6 +164,7 @@ def test_a_recording_can_only_be_compared(mlp, x, recorded):
     with pytest.raises(sb.UsageError, match="name MODEL"):
         sb.compare(None, None, [on, "eager"])
     assert "--probes" in sb.audit(mlp, x, ["eager", on]).skipped[0]
+    assert "on the machine that made it" in str(sb.locate(mlp, x, ["eager", recorded(mlp, x, wrong_at(mlp, x[0]))]))
 
 
 def test_a_failed_recording_leaves_the_earlier_file(mlp, x, tmp_path):
@@ -173,14 +176,18 @@ def test_a_failed_recording_leaves_the_earlier_file(mlp, x, tmp_path):
 
 def test_the_commands(command, tmp_path):
     given = [MODEL, demo.IMAGES, "--limit", "8"]
-    assert command("record", *given, "--on", "openblas", "-o", "a.run", "--probes")[0] == 0
+    assert command("record", *given, "--on", "openblas", "-o", "a.run", "--probes", "--json", "a.json")[0] == 0
     on = ["--on", "recorded:file=a.run", "--on", "eager"]
     code, out, _ = command("compare", *given, *on, "--json", "r.json", "--html", "r.html", "-o", "split")
     saved = json.loads((tmp_path / "r.json").read_text())["chimeras"]
     assert (code, "backend from openblas to eager" in out, len(saved) > 0) == (0, True, True)
+    schema = json.loads(importlib.resources.files("samebits.reports").joinpath("report.schema.json").read_text())
+    for name in ("a.json", "r.json"):
+        jsonschema.validate(json.loads((tmp_path / name).read_text()), schema)
     assert len(list((tmp_path / "split").iterdir())) == len(saved)
     assert command("compare", MODEL, *on, "--fail-on", "chimeras")[0] == 1
     assert command("compare", *on[:2], *on[:2])[0] == 0
+    assert command("compare", MODEL, "a.run", "--on", "eager", "--on", "eager", "--fail-on", "chimeras")[0] == 2
     assert command("compare", "samebits.demo:network", *on)[0] == 2
     assert "a file of its own" in command("compare", MODEL, *on, "--json", "a.run")[2]
 

@@ -19,7 +19,7 @@ from samebits.backends import options as parse
 from samebits.backends.options import Options, Parser
 from samebits.backends.runner import Runner
 from samebits.errors import UsageError
-from samebits.inputs.call import Call
+from samebits.inputs.call import Call, repeated_rows
 from samebits.models.copying import private_copy, signature_of
 from samebits.models.effects import Buffers
 
@@ -161,7 +161,7 @@ class Exported(Runner):
                 f"{self.options['file']} takes {wanted}, not {call.describe()}: give inputs of that shape."
             )
         # A file with a fixed batch size gets that many samples at a time, the last ones padded with repeats.
-        chunks = (torch.arange(-(-call.rows // size) * size) % call.rows).split(size)
+        chunks = repeated_rows(call.rows, size)
         parts = [graph.run({name: each[rows] if each.ndim else each for name, each in feed.items()}) for rows in chunks]
         return {name: torch.cat([part[name] for part in parts])[: call.rows] for name in parts[0]}
 

@@ -20,7 +20,7 @@ from samebits.backends.resuming import ResumingSide, piece_name
 from samebits.backends.side import LocalSide, Side
 from samebits.checkpoint import Checkpoint
 from samebits.cluster import connect
-from samebits.defaults import TIMEOUT as TIMEOUT
+from samebits.defaults import TIMEOUT
 from samebits.environment import environment
 from samebits.errors import Crashed, UsageError
 from samebits.inputs.call import Call

@@ -56,7 +56,7 @@ class OnnxRuntime(Exported):
         known = {each.lower(): each for each in self._runtime.get_all_providers()}
         self._provider = known.get(f"{name}ExecutionProvider".lower(), name)
         self._seen: dict[str, Call] = {}
-        self._lowered = check_file(options["file"], dtype) if "file" in options else None
+        self._lowered = check_file(options, dtype) if "file" in options else None
 
     @classmethod
     def missing(cls, options: Options) -> str | None:

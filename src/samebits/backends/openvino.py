@@ -65,7 +65,7 @@ class OpenVino(Exported):
         self._core = self._library.Core()
         self._used, self._threads = dtype, options.get("threads")
         is_onnx = "file" in options and options["file"].suffix.lower() != ".xml"
-        self._lowered = check_file(options["file"], dtype) if is_onnx else None
+        self._lowered = check_file(options, dtype) if is_onnx else None
 
     @classmethod
     def missing(cls, options: Options) -> str | None:

@@ -17,7 +17,7 @@ def on_own_file(backend: Backend, model: Model) -> Backend:
         return backend
     # A quantised model's own precision is int8, which needs no declaring.
     own = {"dtype": torch.int8} if module.quantised else {}
-    return replace(backend, options=own | backend.options | {"file": module.file})
+    return replace(backend, options=own | backend.options | {"file": module.file, "is_model": True})
 
 
 def module_for(backend: Backend, model: Model) -> nn.Module:

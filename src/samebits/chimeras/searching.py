@@ -27,7 +27,7 @@ from samebits.chimeras.word_search import WordSearch
 from samebits.comparison.answers import AnswerLike
 from samebits.comparison.prompted import text_of
 from samebits.errors import CannotRun, UsageError
-from samebits.inputs.loading import open_source
+from samebits.inputs.loading import batches, open_source
 from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.inputs.sample import Sample, Source
 from samebits.models.loading import ModelLike
@@ -92,6 +92,13 @@ def open_samples(images: object, labels: Any, model: Model, limit: int | None) -
             yield Sample(f"row {index}", {"0": each.clone(memory_format=torch.contiguous_format)}, label)
 
     return Source(len(values), read)
+
+
+def as_searched(inputs: object, model: Model, limit: int | None) -> object:
+    """The search reads a tensor of pixels as images, so the comparison must too."""
+    if isinstance(inputs, Tensor) and model.is_pixels(inputs):
+        return batches(open_samples(inputs, None, model, limit).read(), model.prepare)
+    return inputs
 
 
 def search_lineup(

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import samebits as sb
+from samebits import defaults
 from samebits.cli import arguments as arg
 
 
@@ -19,19 +20,19 @@ def locate(
     budget: Annotated[
         float | None, typer.Option(min=0, metavar="SECONDS", help="Time to spend after the verdict.")
     ] = None,
-    new_tokens: arg.NewTokens = 16,
+    new_tokens: arg.NewTokens = defaults.NEW_TOKENS,
     decode: arg.Decode = "0",
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
-    timeout: arg.Timeout = 120,
+    timeout: arg.Timeout = defaults.TIMEOUT,
     json: arg.Json = None,
     html: arg.Html = None,
 ) -> None:
     """Which layer, operator or compiler pass is the cause?"""
     from samebits.cli.output import Output
 
-    output = Output(json, html, None, [inputs, Path(model.rpartition(":")[0])], script)
+    output = Output(json, html, None, arg.reads(model, inputs, on), script)
     with output.working():
         result = sb.locate(
             model,

@@ -91,12 +91,10 @@ def audit(
     sarif: arg.Sarif = None,
 ) -> None:
     """Compare, locate, scan, search and advise, in one report."""
-    from samebits.cli.ci import CiFiles
     from samebits.cli.output import Output, parse_findings
 
-    reads = arg.reads(model, inputs, on)
-    output, failing = Output(json, html, out, reads), parse_findings(fail_on)
-    ci = CiFiles(junit, sarif, [json, html, *reads])
+    output = Output(json, html, out, arg.reads(model, inputs, on), junit=junit, sarif=sarif)
+    failing = parse_findings(fail_on)
     shared = arg.shared(answer, new_tokens, decode, seed, timeout)
     with output.working():
         loaded = sb.load_model(model) if sweep else model
@@ -105,6 +103,7 @@ def audit(
             inputs,
             on,
             limit=limit,
+            max_flip_rate=max_flip_rate,
             budget=budget,
             search_samples=search_samples,
             on_verdict=output.comparison,
@@ -113,7 +112,6 @@ def audit(
         swept = sb.sweep(loaded, inputs, on, limit=limit, **shared) if sweep else None
     output.rest_of_audit(result)
     output.save(result.chimeras)
-    ci.write(result, failing)
     output.finish(result, failing, swept)
 
 
@@ -140,14 +138,12 @@ def compare(
     sarif: arg.Sarif = None,
 ) -> None:
     """Do the outputs agree, and if not, is it rounding?"""
-    from samebits.cli.ci import CiFiles
     from samebits.cli.output import Output, parse_findings
 
     if sweep and not (model and inputs):
         raise sb.UsageError("A sweep runs the model: name MODEL and INPUTS.")
-    reads = arg.reads(model, inputs, on)
-    output, failing = Output(json, html, out, reads), parse_findings(fail_on)
-    ci = CiFiles(junit, sarif, [json, html, *reads])
+    output = Output(json, html, out, arg.reads(model, inputs, on), junit=junit, sarif=sarif)
+    failing = parse_findings(fail_on)
     shared = arg.shared(answer, new_tokens, decode, seed, timeout)
     with output.working():
         loaded = sb.load_model(model) if sweep and model else None
@@ -157,7 +153,6 @@ def compare(
         output.comparison(result)
         swept = sb.sweep(loaded, inputs, on, limit=limit, **shared) if loaded else None
     output.save(result.chimeras)
-    ci.write(result, failing)
     output.finish(result, failing, swept)
 
 
@@ -190,11 +185,9 @@ def search(
     sarif: arg.Sarif = None,
 ) -> None:
     """Find valid inputs on which the answers differ."""
-    from samebits.cli.ci import CiFiles
     from samebits.cli.output import Output
 
-    reads = arg.reads(model, inputs, on)
-    output, ci = Output(json, html, out, reads), CiFiles(junit, sarif, [json, html, *reads])
+    output = Output(json, html, out, arg.reads(model, inputs, on), junit=junit, sarif=sarif)
     domain = sb.Domain(_numbers(step), _numbers(low), _numbers(high), max_change)
     with output.working():
         result = sb.search(
@@ -217,7 +210,6 @@ def search(
         )
     output.search(result)
     output.save(result.chimeras)
-    ci.write(result)
     output.finish(result)
 
 

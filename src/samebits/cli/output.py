@@ -12,7 +12,10 @@ from samebits.chimeras.saving import save_chimeras
 from samebits.comparison.results import Comparison
 from samebits.diagnosis.results import Location
 from samebits.errors import UsageError
-from samebits.files import check_writable, write_atomically
+from samebits.files import check_destinations, write_atomically
+from samebits.reports.checks import NO_PROBES, Checked
+from samebits.reports.junit import write_junit
+from samebits.reports.sarif import write_sarif
 from samebits.reports.terminal import Terminal
 from samebits.reports.writing import Reported, write_html, write_json
 from samebits.workflows.auditing import Audit
@@ -29,16 +32,14 @@ class Output(Terminal):
         folder: Path | None = None,
         reads: Iterable[Path] = (),
         script: Path | None = None,
+        junit: Path | None = None,
+        sarif: Path | None = None,
     ) -> None:
         """Checks every destination now, so that no work is lost to a bad path."""
         super().__init__()
         self._json, self._html, self._folder, self._script = json, html, folder, script
-        files = [file for file in (json, html, script) if file]
-        for file in [*files, *([folder / "chimera.png"] if folder else [])]:
-            check_writable(file)
-        taken = [file.resolve() for file in (*files, *reads)]
-        if clash := next((file for file in files if taken.count(file.resolve()) > 1), None):
-            raise UsageError(f"{clash} is also another input or output of this command: name a file of its own.")
+        self._for_ci = [(junit, write_junit), (sarif, write_sarif)]
+        check_destinations([json, html, script, junit, sarif, folder and folder / "chimera.png"], reads)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -71,6 +72,11 @@ class Output(Terminal):
         if self._html:
             write_html(result, self._html, sweep)
             self.line(f"Report: {self._html}")
+        for file, write in self._for_ci:
+            if file and isinstance(result, Checked):
+                write(result, file, fail_on)
+        if _unprobed(result, fail_on):
+            self.line(f"Skipped: {NO_PROBES}")
         self.next_step(result)
         raise typer.Exit(exit_code(result, fail_on))
 
@@ -82,6 +88,10 @@ def parse_findings(text: str) -> set[str]:
     return names
 
 
+def _unprobed(result: Reported, fail_on: Collection[str]) -> bool:
+    return isinstance(result, Comparison) and "chimeras" in fail_on and not result.probes
+
+
 def exit_code(result: Reported, fail_on: Collection[str]) -> int:
     """A fault stands whatever else is unknown. Other findings do not, since a random model changes answers too."""
     found = result.findings & set(fail_on)
@@ -90,4 +100,5 @@ def exit_code(result: Reported, fail_on: Collection[str]) -> int:
     if "fault" not in found and any(part.verdict == "inconclusive" for part in parts):
         return 2
     unsearched = isinstance(result, Audit) and "chimeras" in fail_on and len(result.searches) < len(parts)
-    return 1 if found else 2 if unsearched or (isinstance(result, Location) and result.unanswered) else 0
+    unanswered = isinstance(result, Location) and result.unanswered
+    return 1 if found else 2 if unsearched or unanswered or _unprobed(result, fail_on) else 0

@@ -9,6 +9,7 @@ from typer import Option
 import samebits as sb
 from samebits import defaults
 from samebits.cli import arguments as arg
+from samebits.files import check_destinations
 
 
 def record(
@@ -30,7 +31,6 @@ def record(
     json: arg.Json = None,
 ) -> None:
     """Save a run. Elsewhere, compare with --on recorded:file=FILE."""
-    from samebits.cli.ci import check_destinations
     from samebits.cli.output import Output
 
     check_destinations([out, json], arg.reads(model, inputs, on))

@@ -7,11 +7,11 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from samebits import progress
+from samebits import defaults, progress
 from samebits.backends.backend import Backend, BackendLike
 from samebits.backends.eager import Eager
 from samebits.backends.exported import Exported
-from samebits.backends.lineup import TIMEOUT, Lineup, line_up
+from samebits.backends.lineup import Lineup, line_up
 from samebits.comparison.answers import AnswerLike, parse_answer
 from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs
 from samebits.comparison.prompted import Generation
@@ -30,8 +30,10 @@ from samebits.diagnosis.visits import Visit
 from samebits.errors import CannotRun, SamebitsError, brief
 from samebits.inputs.call import Call
 from samebits.models.loading import ModelLike
+from samebits.models.onnx_graph.module import OnnxModule
 
 _UNFUSED = "eager:fastpath=off"
+_RECORDED = "a recording cannot be run in parts: run samebits locate on the machine that made it."
 
 
 def locate(
@@ -42,11 +44,11 @@ def locate(
     answer: AnswerLike = "auto",
     limit: int | None = None,
     seed: int = 0,
-    new_tokens: int = 16,
+    new_tokens: int = defaults.NEW_TOKENS,
     decode: int | str = 0,
     budget: float | None = None,
     isolate: bool = False,
-    timeout: float = TIMEOUT,
+    timeout: float = defaults.TIMEOUT,
     on_verdict: Callable[[Comparison], object] | None = None,
 ) -> Location:
     """Compare, then find the layer, the operator and the stage at which the worst pair of backends parts.
@@ -119,6 +121,10 @@ class _Search:
         """Find a call on which the fault shows by itself."""
         self._lab.check_time()
         backend = self._backends[self._place]
+        if isinstance(self._model.module, OnnxModule):
+            raise CannotRun("an ONNX file cannot be run in parts: name the PyTorch model that it came from.")
+        if backend.recording:
+            raise CannotRun(_RECORDED)
         self._lowered = self._side.evidence.lowered if self._side.evidence and "file" not in backend.options else None
         for each in self._backends:
             if issubclass(each.runner, Exported) and "file" in each.options:
@@ -140,6 +146,8 @@ class _Search:
         suspect, hints, measurement = self._suspect, list[Visit](), None
         other = self._backends[1 - self._place]
         with self._step("the profile"):
+            if other.recording:
+                raise CannotRun(_RECORDED)
             opposite = self._subject(other, self._call)
             measurement = measure(opposite, suspect) if self._place else measure(suspect, opposite)
             self._add(profile=measurement.profile())

@@ -15,13 +15,13 @@ from samebits.backends.backend import Backend
 from samebits.backends.child import ChildSide
 from samebits.backends.eager import Eager
 from samebits.backends.exported import Exported
-from samebits.backends.lineup import TIMEOUT
 from samebits.backends.options import FOR_PROMPTS, Options
 from samebits.backends.served import Served
 from samebits.backends.side import LocalSide, Observation, Side, asked_dtype
 from samebits.comparison.judge import Judge, Seen
 from samebits.comparison.reference import NoReference, Reference
 from samebits.comparison.results import Fault
+from samebits.defaults import TIMEOUT
 from samebits.diagnosis.tapping import light_copy
 from samebits.diagnosis.visits import Visit, record_visits
 from samebits.errors import CannotRun, Crashed

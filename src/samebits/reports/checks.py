@@ -11,6 +11,7 @@ from samebits.errors import printable
 from samebits.workflows.auditing import Audit
 
 Checked = Comparison | Search | Audit
+NO_PROBES = "chimeras, as no recorded probes were compared: record with --probes, or run samebits search."
 RULES = {
     "fault": "A backend is further from the float64 reference than rounding explains, or crashes.",
     "flips": "Answers on the given inputs change between backends.",
@@ -39,8 +40,10 @@ def checks(result: Checked, fail_on: Collection[str] | None) -> list[Check]:
     """`fail_on` is by default the command's own. Text is escaped, since XML cannot hold control characters."""
     if fail_on is None:
         fail_on = ["fault", "chimeras"] if isinstance(result, Search) else FAIL_ON.split(",")
-    found = []
-    for rule, subject, finding, message in _findings(result):
+    found, findings = [], list(_findings(result))
+    if isinstance(result, Comparison) and "chimeras" in fail_on and not result.probes:
+        findings.append(("chimeras", "recorded probes", None, f"Skipped: {NO_PROBES}"))
+    for rule, subject, finding, message in findings:
         outcome: Literal["passed", "noted", "failed", "unknown", "skipped"]
         if finding is None:
             outcome = "unknown" if rule == "inconclusive" or (rule in fail_on and rule != "suspicious") else "skipped"
@@ -59,7 +62,8 @@ def _findings(result: Checked) -> Iterator[tuple[str, str, bool | None, str]]:
         if result.scan:
             yield "suspicious", "scan", None if result.scan.verdict else result.scan.suspicious, result.scan.summary
         for number, reason in enumerate(result.skipped, 1):
-            yield "chimeras", f"skipped work {number}", None, f"Skipped: {reason}"
+            unsearched = len(result.searches) < len(result.comparison.pairs) and reason.startswith("the search")
+            yield "chimeras" if unsearched else "skipped", f"skipped work {number}", None, f"Skipped: {reason}"
     elif isinstance(result, Search):
         subject = f"search on {' and '.join(result.backends)}"
         if result.verdict:

@@ -153,6 +153,11 @@ def signals(result: Scan) -> Table:
     return Table(["signal", "found", "evidence"], [[each.name, each.finding, each.evidence] for each in result.signals])
 
 
+def probes(result: Comparison, most: int) -> Table:
+    rows = [[each.name, *map(str, each.answers.values()), f"{each.change:.3g}"] for each in result.chimeras[:most]]
+    return Table(["probe of", *(side.label for side in result.sides), "largest change"], rows)
+
+
 def study(result: Study) -> dict[str, Table]:
     header = [
         "model",

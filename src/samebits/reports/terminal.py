@@ -54,6 +54,7 @@ class Terminal:
         self.table(tables.pairs(result))
         for pair in result.pairs:
             self.table(tables.divergences(pair, _DIVERGENCES_SHOWN))
+        self.table(tables.probes(result, _CHIMERAS_SHOWN))
         for note in result.notes:
             self.line(note)
 

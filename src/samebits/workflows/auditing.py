@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
+from samebits import defaults
 from samebits.backends.backend import BackendLike
-from samebits.backends.lineup import TIMEOUT, Lineup, check_limit, line_up
+from samebits.backends.lineup import Lineup, check_limit, line_up
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.results import Chimera, Search
-from samebits.chimeras.searching import open_samples, search_inputs
+from samebits.chimeras.searching import as_searched, search_inputs
 from samebits.comparison.answers import AnswerLike, parse_answer
-from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs
+from samebits.comparison.comparing import DEFAULT_BACKENDS, check_flip_rate, compare_inputs
 from samebits.comparison.prompted import Generation
 from samebits.comparison.results import Comparison, Verdict
 from samebits.detection.results import Scan
@@ -22,16 +23,11 @@ from samebits.diagnosis.choosing import Inputs
 from samebits.diagnosis.locating import locate_compared
 from samebits.diagnosis.results import Location
 from samebits.errors import UsageError
-from samebits.inputs.loading import batches
 from samebits.inputs.prompts import are_prompts
 from samebits.models.loading import ModelLike
-from samebits.models.model import Model
 from samebits.results import document
 from samebits.workflows.audit_defences import advice_step, scan_step
 from samebits.workflows.hardening.results import Hardening
-
-BUDGET = 120.0
-SEARCH_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,7 @@ class Audit:
 
     @property
     def chimeras(self) -> list[Chimera]:
-        return [chimera for each in self.searches for chimera in each.chimeras]
+        return [*self.comparison.chimeras, *(chimera for each in self.searches for chimera in each.chimeras)]
 
     @property
     def module(self) -> str | None:
@@ -115,12 +111,13 @@ def audit(
     answer: AnswerLike = "auto",
     limit: int | None = None,
     seed: int = 0,
-    new_tokens: int = 16,
-    decode: int | str = 4,
-    budget: float = BUDGET,
-    search_samples: int = SEARCH_SAMPLES,
+    new_tokens: int = defaults.NEW_TOKENS,
+    decode: int | str = defaults.DECODE,
+    max_flip_rate: float = 0.0,
+    budget: float = defaults.BUDGET,
+    search_samples: int = defaults.SEARCH_SAMPLES,
     isolate: bool = False,
-    timeout: float = TIMEOUT,
+    timeout: float = defaults.TIMEOUT,
     on_verdict: Callable[[Comparison], object] | None = None,
 ) -> Audit:
     """Compare on all inputs, tell `on_verdict`, then spend `budget` seconds on locating, scanning and searching.
@@ -128,14 +125,15 @@ def audit(
     The search needs a path, prompts or one tensor of samples, which it reads as `search` does.
     """
     check_limit(limit)
+    check_flip_rate(max_flip_rate)
     parsed, generation = parse_answer(answer), Generation(new_tokens, decode)
     with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:
-        source = Inputs(lineup, _as_searched(inputs, lineup.model, limit), limit)
-        comparison = compare_inputs(lineup, source.given, limit, parsed, generation, seed)
+        source = Inputs(lineup, as_searched(inputs, lineup.model, limit), limit)
+        comparison = compare_inputs(lineup, source.given, limit, parsed, generation, seed).allowing(max_flip_rate)
         if on_verdict is not None:
             on_verdict(comparison)
         location, start = None, time.monotonic()
-        if comparison.verdict == "fault" or (comparison.flips and comparison.verdict != "inconclusive"):
+        if comparison.verdict == "fault" or ("flips" in comparison.findings and comparison.verdict != "inconclusive"):
             # A search that is still to come keeps its half of the budget.
             share = budget / (1 + any(pair.verdict in ("rounding", "identical") for pair in comparison.pairs))
             location = locate_compared(lineup, comparison, source, seed, share, isolate)
@@ -158,13 +156,6 @@ def audit(
         skipped += [each for each in (scan, advice) if isinstance(each, str)]
         done = (None if isinstance(each, str) else each for each in (scan, advice))
         return Audit(comparison, searches, skipped, location, *done)  # type: ignore[arg-type]
-
-
-def _as_searched(inputs: object, model: Model, limit: int | None) -> object:
-    """The search reads a tensor of pixels as images, so the comparison must too."""
-    if isinstance(inputs, Tensor) and model.is_pixels(inputs):
-        return batches(open_samples(inputs, None, model, limit).read(), model.prepare)
-    return inputs
 
 
 def _search(

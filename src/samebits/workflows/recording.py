@@ -15,7 +15,7 @@ from samebits.backends.lineup import Lineup, check_limit, line_up
 from samebits.backends.recording import FORMAT, KIND, Manifest, Probe, Recording, StoredText, store_call
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.probing import BoundaryArena
-from samebits.chimeras.searching import open_samples, search_lineup
+from samebits.chimeras.searching import as_searched, open_samples, search_lineup
 from samebits.comparison.answers import parse_answer
 from samebits.comparison.comparing import compare_inputs, recording_at
 from samebits.comparison.prompted import Generation, text_of
@@ -25,7 +25,6 @@ from samebits.errors import CannotRun, UsageError
 from samebits.files import check_writable, drafting
 from samebits.floats import dtype_option
 from samebits.inputs.call import Call
-from samebits.inputs.loading import batches
 from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.models.loading import ModelLike
 from samebits.results import document, plain
@@ -114,8 +113,7 @@ def record(
             raise UsageError("Probes are made from images or arrays, as a path or one tensor: drop probes.")
         count = min(defaults.PROBES if probes is True else probes, limit or 2**62)
         found = list(_new_probes(lineup, inputs, plan, count, writer)) if plan else []
-        if plan and isinstance(inputs, Tensor):
-            inputs = batches(open_samples(inputs, None, lineup.model, limit).read(), lineup.model.prepare)
+        inputs = as_searched(inputs, lineup.model, limit) if plan else inputs
         witness = TapingWitness(lineup.backends[0], lineup, writer)
         hearing = Hearing(lambda *_: witness, judge_all=reference == "all")
         result = compare_inputs(lineup, prompts or inputs, limit, parsed, generation, seed, hearing)
