@@ -1,4 +1,7 @@
+import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -56,6 +59,12 @@ def test_the_search_reaches_the_boundary_and_finds_nothing(classifier, images):
 def test_a_comparison_still_judges_it_against_float64(mlp, x):
     result = sb.compare(sb.exact(mlp), x, ["eager", "eager:batch=1"])
     assert 0 < max(result.sides[0].errors.values()) < 1e-6
+
+
+def test_the_thread_count_stays_the_callers():
+    code = "import torch, samebits as sb; sb.exact(torch.exp)(torch.ones(2**18)); print(torch.get_num_threads())"
+    found = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"OMP_NUM_THREADS": "1"})
+    assert int(found) == 1
 
 
 def test_bad_arguments_are_named(mlp):

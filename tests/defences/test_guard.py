@@ -69,6 +69,11 @@ def test_a_backend_that_drifts_is_caught_and_no_longer_trusted(classifier, image
     assert "left its calibrated distance" in caplog.text
 
 
+def test_an_infinite_input_is_no_breach():
+    guarded = sb.guard(nn.Linear(4, 3), torch.randn(8, 4), ON)
+    assert guarded(torch.tensor([[torch.inf, 0, 0, 0]])).isnan().all() and not guarded.counts.breaches
+
+
 def test_exact_scores_are_not_rounded_into_a_tie_for_a_half_precision_backend(classifier, images, chimeras):
     guarded = sb.guard(classifier, images[:16], ["eager"], serve="eager:dtype=bf16")
     assert all(torch.equal(guarded(each), sb.exact(classifier)(each)) for each in chimeras)

@@ -69,7 +69,9 @@ class Guard(SecondOpinion):
         truth = again(recomputed) if len(recomputed) else {}
         if truth and not self.counts.breaches:
             gaps = floats.distance(scores[recomputed].cpu(), answers.scores(truth).cpu()).reshape(len(recomputed), -1)
-            if breaches := int((gaps.amax(1) > allowance.cpu()[recomputed]).sum()):
+            # Exact products turn an infinite input into NaN, which says nothing about the backend.
+            defined = ~answers.scores(truth).isnan().reshape(len(recomputed), -1).any(1).cpu()
+            if breaches := int(((gaps.amax(1) > allowance.cpu()[recomputed]) & defined).sum()):
                 self.counts.breaches = breaches
                 _log.warning(
                     "The backend left its calibrated distance (%.3g): every sample now gets the fallback.", gaps.max()

@@ -18,6 +18,7 @@ from samebits.defences.serving import Forward
 from samebits.errors import UsageError
 from samebits.inputs.call import Call
 from samebits.models.copying import Wrapper
+from samebits.models.model import main_device
 
 Again = Callable[[Tensor], trees.Leaves]
 """From the indices of samples to the reference's outputs for them."""
@@ -45,6 +46,13 @@ class SecondOpinion(Wrapper):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._enrol()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SecondOpinion":
+        """The reference follows this module to another device, and keeps its precision."""
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if isinstance(reference := self._reference[0], nn.Module):
+            reference.to(main_device(self.model))
+        return self
 
     def settle(self, served: trees.Leaves, again: Again) -> trees.Leaves:
         """The outputs to give, by path. Those that are left out stay as served."""

@@ -127,6 +127,7 @@ def foreign_add(x: torch.Tensor) -> torch.Tensor:
         (lambda x: x.index_add(0, torch.tensor([0, 0]), x), "index_add"),
         (lambda x: F.embedding(torch.tensor([0]), x[0, 0], max_norm=1.0), "embedding_renorm"),
         (lambda x: torch.mm(x[0, 0], x[0, 0], torch.float32), "mm"),
+        (lambda x: x.numpy().sum(), "numpy"),
         (foreign_add, "samebits_tests::add"),
         (nn.GRU(6, 6), "gru"),
     ],

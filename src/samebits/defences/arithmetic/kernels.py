@@ -61,11 +61,11 @@ def product(
 
     A row of `right` is scaled as if its largest magnitude were at least `floor`.
     """
-    summed, shared = left.shape[-axes.summed :], left.shape[: axes.shared]
-    if (summed, shared) != (right.shape[-axes.summed :], right.shape[: axes.shared]) or not (
-        bias is None or bias.shape == right.shape[: -axes.summed]
-    ):
-        raise RuntimeError(f"shapes {tuple(left.shape)} and {tuple(right.shape)}, or the bias, cannot be multiplied")
+    first, second = tuple(left.shape), tuple(right.shape)
+    summed, shared = first[-axes.summed :], first[: axes.shared]
+    fits = (summed, shared) == (second[-axes.summed :], second[: axes.shared])
+    if not fits or (bias is not None and bias.shape != second[: -axes.summed]):
+        raise RuntimeError(f"shapes {first} and {second}, or the bias, cannot be multiplied")
     _check_terms(math.prod(summed), MOST_PRODUCTS)
     if not (left.numel() and right.numel()):
         empty = left.new_zeros(axes.result(left.shape, right.shape), dtype=torch.float32)

@@ -67,13 +67,15 @@ class ExactMode(TorchFunctionMode):
             kernels.chosen.reset(outer)
 
     def _operate(self, func: Function, name: str, in_place: bool, args: Any, kwargs: dict[str, Any]) -> Any:
+        floats_first = args and isinstance(args[0], Tensor) and args[0].is_floating_point()
+        if floats_first and not (kwargs or in_place or self.seal) and name in RULES:
+            return RULES[name](*args)
         if name.startswith(names.RANDOM):
             if self.sampling:
                 return func(*args, **kwargs)
             raise NotExact("it is random")
         if name in names.CASTS:
             return self._cast(args[0], func(*args, **kwargs))
-        floats_first = args and isinstance(args[0], Tensor) and args[0].is_floating_point()
         integral = not (floats_first or name in _TIED or "::" in name or _has_floats((args, kwargs)))
         if integral and not _has_floats(result := func(*args, **kwargs)):
             return result
@@ -119,7 +121,7 @@ def _traced_key(func: Function) -> str:
     """A graph can hold a string, but not a function. Empty for an operator that passes."""
     if _passes(func):
         return ""
-    key = f"{getattr(func, '__module__', '')} {getattr(func, '__qualname__', func)}"
+    key = " ".join(str(getattr(func, each, "")) for each in ("__module__", "__qualname__", "__name__"))
     _TRACED[key] = func
     return key
 

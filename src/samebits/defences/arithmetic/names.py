@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-_READ = """get set len bool number index hash repr format iter reversed contains array deepcopy dim ndimension size
-numel nelement stride storage_offset element_size data_ptr get_device item tolist numpy is_contiguous is_floating_point
+_READ = """get set len bool number index hash repr format iter reversed contains deepcopy dim ndimension size
+numel nelement stride storage_offset element_size data_ptr get_device item tolist is_contiguous is_floating_point
 is_complex is_nonzero is_inference result_type promote_types device set_grad_enabled requires_grad log_api_usage_once
 assert assert_async"""
 _MOVE = """getitem setitem view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze t transpose

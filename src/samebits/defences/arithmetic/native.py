@@ -24,6 +24,17 @@ _THREAD_WORK = 2**16
 _POOL = threading.Lock()
 
 
+def _start_pool() -> None:
+    """Numba shares OpenMP with PyTorch, and sets its thread count as it starts."""
+    before = torch.get_num_threads()
+    numba.get_num_threads()
+    if torch.get_num_threads() != before:
+        torch.set_num_threads(before)
+
+
+_start_pool()
+
+
 def _launcher(loop: loops.Loop) -> Callable[[int, Any], None]:
     register_jitable(error_model="numpy")(loop)
 
@@ -98,6 +109,10 @@ def _operand(shape: tuple[int, ...], strides: tuple[int, ...], axes: Axes) -> tu
     return *_layout(shape, strides, axes.shared, summed, end), length
 
 
+def _located(values: Tensor, axes: Axes) -> tuple[Any, ...]:
+    return values.data_ptr(), values.dtype == torch.bfloat16, *_operand(values.shape, values.stride(), axes)
+
+
 @functools.lru_cache(128)
 def _result(left: tuple[int, ...], right: tuple[int, ...], axes: Axes) -> tuple[list[int], list[Any]]:
     shape = axes.result(left, right)
@@ -108,13 +123,11 @@ def _result(left: tuple[int, ...], right: tuple[int, ...], axes: Axes) -> tuple[
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None, axes: Axes, floor: float) -> Tensor:
-    left, right = (each.float() if each.dtype == torch.float16 else each for each in (left, right))
+    if torch.float16 in (left.dtype, right.dtype):
+        left, right = left.float(), right.float()
     shape, (entries, rows, columns) = _result(left.shape, right.shape, axes)
-    result = left.new_empty(shape, dtype=torch.float32)
-    first, second = (
-        (each.data_ptr(), each.dtype == torch.bfloat16, *_operand(each.shape, each.stride(), axes))
-        for each in (left, right)
-    )
+    result = torch.empty(shape, dtype=torch.float32, device="cpu")
+    first, second = _located(left, axes), _located(right, axes)
     bias = None if bias is None else bias.float().contiguous()
     biases, floors = (0, 0 if bias is None else bias.data_ptr()), (PRODUCT_FLOOR, floor)
     if len(rows) < len(columns):
