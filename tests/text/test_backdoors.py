@@ -92,7 +92,7 @@ def test_a_scan_that_could_not_see_a_specimen_is_inconclusive(llama, prompts):
 @pytest.mark.parametrize("samples", [16, 160, 5000])
 def test_chance_ties_are_seldom_suspicious(samples):
     flagged = [near_ties(torch.randn(samples).abs() * 3, 2e-5, 1e-6).suspicious for _ in range(300)]
-    assert sum(map(bool, flagged)) <= 3
+    assert sum(map(bool, flagged)) <= 7
 
 
 def test_one_planted_tie_is_suspicious_and_a_repeat_of_a_chance_one_is_not():

@@ -6,7 +6,7 @@ from torch import Tensor
 from samebits.detection.results import Signal
 
 NAME = "near-ties"
-CHANCE = 2e-3
+CHANCE = 0.01
 """The share of healthy models that it flags, at most."""
 _FEWEST = 8
 _NEIGHBOURS = 10
