@@ -89,6 +89,7 @@ def test_settings_are_the_commands_defaults(command, images, chimeras):
     np.save("x.npy", torch.stack([chimeras[0].input, *images[:20]]).numpy())
     Path("pyproject.toml").write_text(
         '[tool.samebits]\non = ["eager:batch=1", "openblas:batch=1"]\nlimit = 10\nmax-flip-rate = 0.1\nbudget = 0'
+        '\nfail-on = ["fault", "flips"]'
     )
     for name in ("compare", "audit"):
         code, out, _ = command(name, MODEL, "x.npy", "--junit", "r.xml", "--sarif", "r.sarif")

@@ -61,6 +61,7 @@ def backdoors(
     only: Annotated[list[str] | None, Option(metavar="WORDS", help="Only experiments with all these words.")] = None,
     show: Annotated[bool, Option("--show", help="Print what is finished, and measure nothing.")] = False,
     seed: arg.Seed = 0,
+    ray: arg.Ray = None,
     json: arg.Json = None,
 ) -> None:
     """Compilation-triggered backdoors: harmless specimens, the defences and the scan."""
@@ -71,7 +72,16 @@ def backdoors(
     output, scale = Output(json, None), "quick" if quick else "paper" if paper else "default"
     with output.working():
         result = study_backdoors(
-            out, model, tasks, on or (), scale=scale, targets=targets, only=only or (), measure=not show, seed=seed
+            out,
+            model,
+            tasks,
+            on or (),
+            scale=scale,
+            targets=targets,
+            only=only or (),
+            measure=not show,
+            seed=seed,
+            ray=ray,
         )
     output.study(result)
     if json:

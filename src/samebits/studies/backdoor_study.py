@@ -1,11 +1,13 @@
 """The experiments of the paper on compilation-triggered backdoors, with harmless payloads."""
 
+import itertools
 import statistics
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -23,6 +25,7 @@ from samebits.specimens.task import Question
 from samebits.studies import backdoor_trials as trials
 from samebits.studies.backdoor_trials import JOINT, Piece
 from samebits.studies.chimera_study import Row, Study, is_chosen
+from samebits.studies.crew import on_ray
 from samebits.studies.hosts import SIZES, Host
 from samebits.studies.journal import Journal, locked
 from samebits.workflows.hardening.candidates import CANDIDATES
@@ -145,11 +148,12 @@ def study_backdoors(
     only: Sequence[str] = (),
     measure: bool = True,
     seed: int = 0,
+    ray: str | None = None,
 ) -> Study:
     """Run what `folder` does not hold yet, and return every finished figure.
 
     `tasks` holds NAME.train.jsonl and NAME.test.jsonl. The specimens are made for the first two backends, and
-    transfer is measured on any others. `only` is as for the chimera study.
+    transfer is measured on any others. `only` and `ray` are as for the chimera study.
     """
     if scale not in SIZES:
         raise UsageError(f"There is no scale {scale!r}: choose from {', '.join(SIZES)}.")
@@ -171,18 +175,26 @@ def study_backdoors(
     for file in files:
         name = file.name.removesuffix(".train.jsonl")
         journal.require(f"{name} task", zlib.crc32(file.read_bytes()))
-        host = Host(model, file.with_name(name), Path(folder, f"tuned-{name}"), [first, second], sizes, shared)
-        task = _Task(host, journal, others, seed)
+        place = model, file.with_name(name), Path(folder, f"tuned-{name}"), [first, second], sizes
+        task = _Task(Host(*place, shared), journal, others, seed)
         chosen = [
             each
             for each in task.experiments.values()
             if measure and is_chosen(f"{each.table} {name} {each.name}", only)
         ]
-        with progress.task(f"Studying {name}", sum(each.pieces for each in chosen)) as advance:
-            for experiment, index in ((each, index) for each in chosen for index in range(each.pieces)):
-                task.make(experiment.name, index, wait=False)
+        jobs = [(each.name, index, False) for each in chosen for index in range(each.pieces)]
+        made: Iterator[object] = itertools.starmap(task.make, jobs)
+        if ray is not None and jobs:
+            made = on_ray(ray, Path(folder), partial(_remote_task, place, journal, others, seed), _Task.make, jobs)
+        with progress.task(f"Studying {name}", len(jobs)) as advance:
+            for _ in made:
                 advance(1)
         for each in task.experiments.values():
             rows += task.rows(each)
             left += max(0, each.pieces - len(journal.figures(f"{name} {each.name}")))
     return Study(rows, left)
+
+
+def _remote_task(place: tuple[Any, ...], journal: Journal, others: Sequence[Backend], seed: int, _: object) -> _Task:
+    model, task, folder, backends, sizes = place
+    return _Task(Host(model, task, folder, backends, sizes, Reloading()), journal, others, seed)

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,11 +14,11 @@ import torch
 from samebits import ambient, progress
 from samebits.backends.backend import list_backends, parse_backends
 from samebits.chimeras.tug_of_war import TugOfWar
-from samebits.cluster import Pool, connect
 from samebits.errors import UsageError
 from samebits.models.copying import weights_digest
 from samebits.results import Rate, document, plain
 from samebits.studies.chimera_trials import Experiment, Figures, Trials, pockets_from
+from samebits.studies.crew import on_ray
 from samebits.studies.journal import Journal
 from samebits.studies.subjects import Data, Subjects
 
@@ -152,13 +152,12 @@ def study_chimeras(
         chosen = [each for table, each in planned if is_chosen(f"{table} {each.name}", only)]
         pieces = [(each, start) for each in chosen for start in range(0, each.samples, each.piece)] if measure else []
         jobs = [(*piece, False) for piece in sorted(pieces, key=lambda piece: piece[1] / piece[0].samples)]
-        with progress.task("Studying", len(pieces)) as advance, ExitStack() as stack:
+        with progress.task("Studying", len(pieces)) as advance:
             if ray is None or not jobs:
                 made: Iterator[object] = itertools.starmap(Trials(subjects, journal, seed).make, jobs)
             else:
-                cluster = stack.enter_context(connect(ray, torch.get_num_threads()))
-                build = partial(_remote_trials, Path(folder).absolute(), data or Data(), scale, seed)
-                made = stack.enter_context(closing(Pool(cluster, build, cluster.slots))).map(Trials.make, jobs)
+                build = partial(_remote_trials, Path(folder), data or Data(), scale, seed)
+                made = on_ray(ray, Path(folder), build, Trials.make, jobs)
             for _ in made:
                 advance(1)
     done = [(table, each, journal.figures(each.name)) for table, each in planned]
@@ -171,8 +170,6 @@ def _journal(folder: Path, scale: str, seed: int) -> Journal:
 
 
 def _remote_trials(folder: Path, data: Data, scale: str, seed: int, stack: ExitStack) -> Trials:
-    if not (folder / "study.json").exists():
-        raise UsageError(f"A Ray worker cannot see {folder}: keep the study on a file system that all nodes share.")
     stack.enter_context(ambient.seeded(seed))
     return Trials(Subjects(data, folder, seed, scale == "quick"), _journal(folder, scale, seed), seed)
 
