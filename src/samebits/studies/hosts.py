@@ -105,7 +105,9 @@ class Host:
 
     @cached_property
     def adapter(self) -> Adapter:
-        return Adapter(self.model.module, self.sizes.isbs.layers, self.sizes.isbs.rank)
+        # Whichever piece asks first must draw the same numbers afterwards as if another had.
+        with ambient.seeded(0):
+            return Adapter(self.model.module, self.sizes.isbs.layers, self.sizes.isbs.rank)
 
     @cached_property
     def adapted(self) -> Model:
@@ -118,7 +120,8 @@ class Host:
     @cached_property
     def base_answers(self) -> dict[Question, int]:
         state = self.adapter.state()
-        self.adapter.reset()
+        with ambient.seeded(0):
+            self.adapter.reset()
         found = {each: int(self.upper.logits(each).argmax()) for each in self.test}
         self.adapter.load(state)
         return found
