@@ -20,7 +20,7 @@ STAND_INS = {
     "A": "eager",
     "B|inductor(:dtype=f32)?": "openblas",
 }
-MODEL_PY = "from samebits.demo import classifier as build"
+MODEL_PY = "from samebits.demo import classifier as build, classifier as net"
 
 
 def commands(page):
@@ -36,10 +36,11 @@ def furnish():
     Path("photos").mkdir()
     for index, pixels in enumerate(np.load(demo.IMAGES)["images"][:2]):
         Image.fromarray(pixels[0]).save(f"photos/{index}.png")
+    np.save("inputs.npy", np.load(demo.IMAGES)["images"][:2])
     Path("model.py").write_text(MODEL_PY)
     Path("prompts.jsonl").write_text('{"prompt": "ok a"}\n')
     Path("requests.txt").write_text("\n".join(f"ok {vowel} {other}" for vowel in "aeiou" for other in "bd"))
-    Path("pyproject.toml").write_text("[tool.samebits]\nbudget = 1\nnew-tokens = 2")
+    Path("pyproject.toml").write_text("[tool.samebits]\nnew-tokens = 2")
     graph = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["" : 20]> net (float[N, 1, 28, 28] x) => (float[N, 128] y) '
         "{ flat = Flatten(x) y = Gemm<transB = 1>(flat, w) }"
@@ -58,6 +59,7 @@ def run_documented(lines, command, monkeypatch):
         words = shlex.split(line)[1:]
         for pattern, stand_in in STAND_INS.items():
             words = [stand_in if re.fullmatch(pattern, word) else word for word in words]
+        words += ["--budget", "1"] * (words[0] == "audit")
         if words[0] == "study":
             assert all(word in command(*words[:2], "--help")[1] for word in words if word.startswith("--")), line
             tasks = ["language-model", "."] * (words[1] == "backdoors")

@@ -4,10 +4,13 @@ import transformers
 
 import samebits as sb
 from samebits.checkpoint import Checkpoint
+from samebits.comparison import sampling
 
 
 @pytest.fixture
-def record(tmp_path):
+def record(tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "FREE_WORK", 0)
+
     def record(model, prompts, on="eager", **options):
         file = tmp_path / f"{len(list(tmp_path.iterdir()))}.run"
         sb.record(model, prompts, on, file, **{"new_tokens": 4, **options})
@@ -40,7 +43,7 @@ def test_another_language_model_is_named(llama, build, tokenizer, prompts, recor
 
 
 def test_recordings_that_wrote_other_tokens_have_flips(llama, prompts, record):
-    ours, theirs = (record(llama, prompts, on, new_tokens=16) for on in ("eager", "eager:dtype=bf16"))
+    ours, theirs = (record(llama, prompts[:8], on, new_tokens=16, decode=0) for on in ("eager", "eager:dtype=bf16"))
     result = sb.compare(None, None, [ours, theirs])
     assert (result.verdict, len(result.flips) > 0) == ("rounding", True)
     assert result.flips == sb.compare(llama, None, [ours, theirs]).flips

@@ -1,6 +1,8 @@
 import copy
 from dataclasses import replace
 
+import pytest
+
 import samebits as sb
 from samebits.chimeras.searching import search_inputs
 
