@@ -6,10 +6,12 @@ Each line is the hash of the first three samples' outputs. Settings that are rea
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 
 import torch
 from real_models import with_examples
+from safetensors.torch import load_file, save_file
 
 import samebits as sb
 from samebits.backends.prompting import Generate, Score
@@ -27,6 +29,11 @@ def main(data, weights, name, *settings):
     if model.text:
         longest = max(each.call.kwargs["prompts"].shape[1] for each in examples)
         sixteen = join([padded(each.call, longest) for each in examples])
+    if "INPUTS" in os.environ:
+        # Resizing a photograph depends on the instruction set too, so the first process's inputs are used.
+        given, own = load_file(os.environ["INPUTS"]), sb.output_hash(sixteen.tensors)
+        sixteen = sixteen.with_tensors(given[each] for each in sixteen.tensors)
+        print("preprocessing gives the same inputs here:", own == sb.output_hash(sixteen.tensors))
 
     def show(backend, kernel="int16"):
         call = sixteen if "batch=16" in backend else sixteen.take(slice(3))
@@ -36,10 +43,11 @@ def main(data, weights, name, *settings):
 
     for setting in settings or [*BACKENDS, *["onnxruntime"] * (name in ("fashion", "cifar")), "kernels", *AT_START]:
         if setting in AT_START:
-            variables = dict([setting.split("=")], SETTING=setting)
-            subprocess.run(
-                [sys.executable, __file__, data, weights, name, "kernels"], env=os.environ | variables, check=True
-            )
+            with tempfile.NamedTemporaryFile() as file:
+                save_file({name: each.contiguous() for name, each in sixteen.tensors.items()}, file.name)
+                variables = dict([setting.split("=")], SETTING=setting, INPUTS=file.name)
+                command = [sys.executable, __file__, data, weights, name, "kernels"]
+                subprocess.run(command, env=os.environ | variables, check=True)
         elif setting == "kernels":
             show("eager")
             show("eager", "float64")
