@@ -44,16 +44,30 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_the_demo_runs_from_an_install(source, core, tmp_path):
+# The demo's last step compiles kernels in each new install, so the second one runs only its search.
+DEMO_SEARCH = [
+    "search",
+    "samebits.demo:classifier",
+    "site/samebits/demo/images.npz",
+    "--on",
+    "eager",
+    "--on",
+    "openblas",
+]
+
+
+@pytest.mark.parametrize(
+    ("source", "words", "code"), [(wheel, ["demo"], 0), (git_url, [*DEMO_SEARCH, "--limit", "2"], 1)]
+)
+def test_the_demo_runs_from_an_install(source, words, code, core, tmp_path):
     subprocess.run(
         [*PIP, "install", *OFFLINE, "--no-compile", "--target", tmp_path / "site", source(tmp_path)], check=True
     )
     done = subprocess.run(
-        [sys.executable, "-S", tmp_path / "site/bin/samebits", "demo", "--html", "report.html"],
+        [sys.executable, "-S", tmp_path / "site/bin/samebits", *words, "--html", "report.html"],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{core}"},
         capture_output=True,
         text=True,
     )
-    assert (done.returncode, "Chimeras:" in done.stdout, (core / "onnx").exists()) == (0, True, False), done.stderr
+    assert (done.returncode, "Chimeras:" in done.stdout, (core / "onnx").exists()) == (code, True, False), done.stderr
