@@ -59,7 +59,9 @@ def run_documented(lines, command, monkeypatch):
         words = shlex.split(line)[1:]
         for pattern, stand_in in STAND_INS.items():
             words = [stand_in if re.fullmatch(pattern, word) else word for word in words]
-        words += ["--budget", "1"] * (words[0] == "audit")
+        words += {"audit": ["--budget", "1"], "harden": ["--budget", "0.1"]}.get(words[0], [])
+        if words[0] == "scan":
+            words = [str(demo.IMAGES) if word == "photos/" else word for word in words]
         if words[0] == "study":
             assert all(word in command(*words[:2], "--help")[1] for word in words if word.startswith("--")), line
             tasks = ["language-model", "."] * (words[1] == "backdoors")

@@ -14,6 +14,7 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
+from samebits import progress
 from samebits.defences.arithmetic import PRODUCT_FLOOR, formulas, loops
 from samebits.defences.arithmetic.shapes import Axes
 
@@ -52,6 +53,9 @@ def _launcher(loop: loops.Loop) -> Callable[[int, Any], None]:
     compiled = numba.njit(entry, cache=True, nogil=True, parallel=True)
 
     def launch(work: int, job: Any) -> None:
+        if not compiled.overloads:
+            with progress.task("Preparing an exact kernel"):
+                compiled.compile((numba.int64, numba.typeof(job)))
         parts = min(torch.get_num_threads(), work // _THREAD_WORK)
         if parts < 2:
             compiled(1, job)

@@ -10,7 +10,7 @@ from samebits import floats
 from samebits.defences.calibration import calibrate
 from samebits.defences.embedding import embedding_noise
 from samebits.defences.exactness import exact
-from samebits.defences.guarding import Guard, margin_answer
+from samebits.defences.guarding import Guard, margin_answer, reference_for
 from samebits.defences.noise import keyed_noise
 from samebits.defences.serving import Forward
 from samebits.defences.supervising import Supervisor
@@ -33,7 +33,9 @@ def _as_forward(module: torch.nn.Module) -> Forward:
 
 def _guard(subject: Subject) -> Defended:
     module, (answer, option) = subject.model.module, _answer(subject)
-    calibration = calibrate(module, exact(module), subject.plain.sides, subject.examples, margin_answer(answer))
+    calibration = calibrate(
+        module, reference_for(module, "exact"), subject.plain.sides, subject.examples, margin_answer(answer)
+    )
     labels = [each.label for each in subject.backends]
     lines = f"served = sb.guard(model, inputs, on={labels!r}, serve={labels[1]!r}{option})"
     return subject.plain.behind(lambda forward: _as_forward(Guard(module, calibration, forward))), lines
