@@ -37,6 +37,12 @@ def operator_modes() -> list[TorchDispatchMode]:
     return _get_current_dispatch_mode_stack()
 
 
+def operator_library(function: object) -> str | None:
+    """For a function from `torch.ops`, its namespace, such as aten."""
+    module = getattr(function, "__module__", None) or ""
+    return module.rpartition(".")[2] if module.startswith("torch._ops.") else None
+
+
 def written_arguments(func: OpOverload) -> list[tuple[int, str]]:
     """Position and name of each argument that the operator's schema says it writes."""
     arguments = enumerate(func._schema.arguments)

@@ -55,11 +55,6 @@ class _NoisyInputs(Wrapper):
         return self.model(*trees.map_tensors(args, self._perturb), **trees.map_tensors(kwargs, self._perturb))
 
 
-def _refuse_embeddings(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    if kwargs.get("inputs_embeds") is not None:
-        raise UsageError("inputs_embeds would get no noise: give input_ids.")
-
-
 def embedding_noise(model: ModelLike, scale: float = 0.01, seed: int | None = None) -> nn.Module:
     """The model with one secret draw of noise, kept so that it stays repeatable and can be validated.
 
@@ -75,5 +70,4 @@ def embedding_noise(model: ModelLike, scale: float = 0.01, seed: int | None = No
         return _NoisyInputs(module, scale, generator)
     name, table = max(tables, key=lambda each: each[1].num_embeddings)
     module.set_submodule(name, _NoisyEmbedding(table, scale, generator).eval())
-    module.register_forward_pre_hook(_refuse_embeddings, with_kwargs=True)
     return module  # type: ignore[no-any-return]

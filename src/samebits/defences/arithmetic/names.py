@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from samebits.torch_private import operator_library
+
 _READ = """get set len bool number index hash repr format iter reversed contains deepcopy dim ndimension size
 numel nelement stride storage_offset element_size data_ptr get_device item tolist is_contiguous is_floating_point
 is_complex is_nonzero is_inference result_type promote_types device set_grad_enabled requires_grad log_api_usage_once
@@ -31,10 +33,10 @@ _IN_PLACE = frozenset("iadd isub imul idiv itruediv ipow ifloordiv iand ior ixor
 def operator_name(function: Callable[..., Any]) -> tuple[str, bool]:
     """Without underscores and overload, and whether it works in place. Another library's operator keeps its prefix."""
     name = getattr(function, "__name__", str(function))
-    if (module := getattr(function, "__module__", None) or "").startswith("torch._ops."):
+    if library := operator_library(function):
         name = name.partition(".")[0]
-        if not module.endswith(".aten"):
-            return f"{module.rpartition('.')[2]}::{name}", False
+        if library != "aten":
+            return f"{library}::{name}", False
     if name in ("__int__", "__float__"):
         return "number", False
     bare = name.strip("_")
