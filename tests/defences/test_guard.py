@@ -69,6 +69,12 @@ def test_a_backend_that_drifts_is_caught_and_no_longer_trusted(classifier, image
     assert "left its calibrated distance" in caplog.text
 
 
+def test_a_backend_that_names_its_outputs_otherwise_is_guarded_too(classifier, images, chimeras):
+    served = sb.Backend.from_callable(lambda x: {"scores": classifier(x)})
+    guarded = sb.guard(classifier, images[:16], ["eager"], serve=served)
+    assert all(torch.equal(guarded(each)["scores"], sb.exact(classifier)(each)) for each in chimeras)
+
+
 def test_an_infinite_input_is_no_breach():
     guarded = sb.guard(nn.Linear(4, 3), torch.randn(8, 4), ON)
     assert guarded(torch.tensor([[torch.inf, 0, 0, 0]])).isnan().all() and not guarded.counts.breaches

@@ -4,6 +4,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import torch
+from helpers import needs
 from torch import nn
 
 import samebits as sb
@@ -38,6 +39,12 @@ def test_it_is_reported(hardened, tmp_path):
     jsonschema.validate(hardened.to_dict(), SCHEMA)
     sb.write_html(hardened, tmp_path / "report.html")
     assert "<h2>Defences</h2>" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("backend", [needs("onnxruntime")])
+def test_an_exported_backend_is_hardened_too(mlp, x, backend):
+    result = sb.harden(mlp, x, ["eager", backend], defences=["guard", "exact"], budget=0.1, search_samples=1)
+    assert [each.holds for each in result.trials] == [True, True]
 
 
 def test_a_backend_that_did_not_run_clears_nothing():

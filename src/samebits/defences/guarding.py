@@ -154,6 +154,4 @@ def guard(
             raise UsageError("The calibration was made with other weights: calibrate again.")
         if served and served[0].label not in calibration.backends:
             raise UsageError(f"The calibration does not cover {served[0].label}: calibrate again with it.")
-    return Guard(
-        loaded.module, calibration, Serving(loaded.module, served[0]) if served else None, fallback, spot_check
-    )
+    return Guard(loaded.module, calibration, Serving(loaded, served[0]) if served else None, fallback, spot_check)

@@ -15,7 +15,7 @@ from samebits.defences.arithmetic.sealing import sealed
 from samebits.defences.decoding import Replay, Replays, cache_in, generate_through
 from samebits.defences.exactness import in_reference_run, with_slope
 from samebits.defences.serving import Forward
-from samebits.errors import UsageError
+from samebits.errors import CannotRun, UsageError
 from samebits.inputs.call import Call
 from samebits.models.copying import Wrapper
 from samebits.models.model import main_device
@@ -138,7 +138,11 @@ class SecondOpinion(Wrapper):
 
 def replaced(served: trees.Leaves, rows: Tensor, others: trees.Leaves) -> trees.Leaves:
     """The served outputs with some samples' rows from elsewhere, in a type that holds both: a cast could make a tie."""
-    result = {}
+    scores, truth, result = answers.scores(served), answers.scores(others), {}
+    if scores.shape[1:] != truth.shape[1:]:
+        raise CannotRun(f"The backend gives scores of shape {tuple(scores.shape)}, unlike the model: run compare.")
+    # A user's own function may name its outputs otherwise, and the scores must never stay as served.
+    others = others | {path: truth for path, each in served.items() if each is scores}
     for path, values in others.items():
         if path in served and values.ndim and values.shape[1:] == served[path].shape[1:] and len(values) == len(rows):
             result[path] = served[path].detach().to(torch.promote_types(served[path].dtype, values.dtype), copy=True)

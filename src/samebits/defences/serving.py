@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import nn
-
 from samebits.backends.backend import Backend, BackendLike
+from samebits.backends.own_file import on_own_file
 from samebits.backends.side import LocalSide, Side
 from samebits.errors import CannotRun, UsageError
 from samebits.inputs.call import Call
@@ -23,8 +22,8 @@ def require_real(sides: Iterable[Side]) -> None:
 class Serving:
     """Opens the backend on the first call. A copy or a pickle opens it again."""
 
-    def __init__(self, module: nn.Module, backend: BackendLike) -> None:
-        self.module, self.backend = module, Backend.parse(backend)
+    def __init__(self, model: Model, backend: BackendLike) -> None:
+        self.module, self.backend = model.module, on_own_file(Backend.parse(backend), model)
         if "isa" in self.backend.options:
             raise UsageError(
                 "An instruction set is fixed when a process starts: drop isa=, and set ATEN_CPU_CAPABILITY."

@@ -1,6 +1,6 @@
 """The supervisor (section 4.4 of the backdoor paper): check served answers against the validated configuration."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -61,7 +61,8 @@ def supervisor(
     answer: AnswerLike = "auto",
 ) -> Supervisor:
     """A module that gives the validated backend's outputs for a random `share` of its samples."""
-    module = inference_view(load_model(model).module)
+    loaded = load_model(model)
+    loaded = replace(loaded, module=inference_view(loaded.module))
     return Supervisor(
-        module, Serving(module, validated), None if serve is None else Serving(module, serve), share, answer
+        loaded.module, Serving(loaded, validated), None if serve is None else Serving(loaded, serve), share, answer
     )

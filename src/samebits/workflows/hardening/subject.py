@@ -27,6 +27,7 @@ class Deployment:
     sides: Sequence[Side]
     forwards: Sequence[Forward]
     """For each side, the defended model's forward pass."""
+    on_prompts: bool
 
     def behind(self, defend: Callable[[Forward], Forward]) -> "Deployment":
         return replace(self, forwards=[defend(each) for each in self.forwards])
@@ -34,16 +35,21 @@ class Deployment:
     @cached_property
     def backends(self) -> list[Backend]:
         """Backends that use the sides as they are, so that nothing compiles again."""
-        return [_backend(side.backend, forward) for side, forward in zip(self.sides, self.forwards, strict=True)]
+        return [
+            _backend(side.backend, forward, self.on_prompts)
+            for side, forward in zip(self.sides, self.forwards, strict=True)
+        ]
 
 
-def _backend(inner: Backend, forward: Forward) -> Backend:
+def _backend(inner: Backend, forward: Forward, on_prompts: bool) -> Backend:
     def call(*args: Any, **kwargs: Any) -> Any:
         return forward(Call(args, kwargs))
 
     options = {key: value for key, value in inner.options.items() if key == "batch" or key in FOR_PROMPTS}
     return Backend(
-        inner.label, Served, options | {"call": call} | ({} if inner.runner.keeps_cache else {"cache": None})
+        inner.label,
+        Served,
+        options | {"call": call} | ({"cache": None} if on_prompts and not inner.runner.keeps_cache else {}),
     )
 
 
@@ -76,4 +82,4 @@ class Subject:
         else:
             lineup = self.children.enter_context(line_up(model, backends, seed=self.seed))
             sides = [lineup.open(backend, call) for backend in lineup.backends]
-        return Deployment(model, sides, [side.run for side in sides])
+        return Deployment(model, sides, [side.run for side in sides], call.procedure is not None)
