@@ -19,7 +19,7 @@ def main(data, kind):
     on = ["eager", "eager:batch=1"]
     if kind == "resnet":
         model, examples = with_examples(kind, data)
-        guard, items = sb.guard(model, examples[0].call, on), [each.call.args[0] for each in examples] * 4
+        guard, items = sb.guard(model, examples[0].call, on), [each.call.args[0] for each in examples] * 8
         job = torch.nn.Module.__call__
     else:
         model, prompts = load("smollm2", kind), read_prompts(Path(data, "tasks/medical.test.jsonl"), 8)

@@ -24,7 +24,7 @@ from samebits.models.copying import inference_view, weights_digest
 from samebits.models.loading import ModelLike, load_model
 
 FALLBACKS = ("exact", "abstain", "raise")
-SPOT_CHECK = 1 / 256
+SPOT_CHECK = 1 / 512
 _STEPS = 8
 """Tokens of each reply that a language model is calibrated on."""
 _SMALL = 2**18
