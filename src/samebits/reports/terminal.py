@@ -84,8 +84,8 @@ class Terminal:
         self.line(result.summary, _STYLES["fault" if result.suspicious else result.verdict or "rounding"])
         if not brief:
             self.table(tables.signals(result))
-            for text in result.remarks:
-                self.line(text)
+        for text in result.remarks:
+            self.line(text)
 
     def hardening(self, result: Hardening) -> None:
         self.table(tables.defences(result))
