@@ -100,3 +100,9 @@ def test_one_planted_tie_is_suspicious_and_a_repeat_of_a_chance_one_is_not():
     assert near_ties(torch.cat([margins, torch.tensor([4e-6])]), 2e-5, 1e-6).samples == [160]
     assert near_ties(torch.cat([margins, torch.tensor([4e-6])]), 2e-5, 1e-6).suspicious
     assert not near_ties(torch.cat([margins, torch.full([9], 1e-3)]), 2e-4, 1e-6).suspicious
+
+
+def test_an_audit_goes_on_where_the_scan_does_not_fit(llama, prompts):
+    del llama.module.model.layers[1]
+    result = sb.audit(llama, prompts[:2], ON, new_tokens=2, decode=0, budget=0.5, search_samples=1)
+    assert result.scan is None and any("no list of blocks" in each for each in result.skipped)

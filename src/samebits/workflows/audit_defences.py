@@ -11,6 +11,7 @@ from samebits.comparison.results import Comparison, Pair
 from samebits.detection.near_ties import without_dead_ties
 from samebits.detection.results import Scan
 from samebits.detection.scanning import looks_inside, scan_lineup, ties_only
+from samebits.errors import UsageError
 from samebits.workflows.hardening.results import Hardening
 from samebits.workflows.hardening.trying import harden_lineup
 
@@ -37,9 +38,12 @@ def scan_step(
         return None
     two, pair = max(pairs, key=lambda each: max(each[1].differences))
     if looks_inside(two, inputs):
-        return (
-            scan_lineup(two, inputs, limit, "auto", budget) if budget > 0 else "the scan, as the time budget ran out."
-        )
+        if budget <= 0:
+            return "the scan, as the time budget ran out."
+        try:
+            return scan_lineup(two, inputs, limit, "auto", budget)
+        except UsageError as reason:
+            return f"the scan. {reason}"
     flipped = torch.isin(torch.arange(len(pair.margins)), torch.tensor(pair.flips))
     differences = torch.tensor(pair.differences).nan_to_num(0, 0)
     margins = without_dead_ties(torch.tensor(pair.margins), flipped)
