@@ -54,9 +54,13 @@ def uncompiled() -> AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if torch_private.dynamo_is_loaded() else nullcontext()
 
 
+def fastpath(enabled: bool | None) -> AbstractContextManager[None]:
+    """Whether `nn.MultiheadAttention` and the encoder layers may use their fused kernels."""
+    return setting(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, enabled)
+
+
 @contextmanager
 def unfused() -> Iterator[None]:
     """Run attention and encoder layers as separate operators, so that an operator mode sees inside them."""
-    mha = torch.backends.mha
-    with setting(mha.get_fastpath_enabled, mha.set_fastpath_enabled, False), sdpa_kernel(SDPBackend.MATH):
+    with fastpath(False), sdpa_kernel(SDPBackend.MATH):
         yield

@@ -1,7 +1,7 @@
 """Plain PyTorch."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -15,11 +15,6 @@ from samebits.inputs.call import Call
 from samebits.models.model import main_device
 
 _CUDNN: Any = torch.backends.cudnn
-
-
-def fastpath(enabled: bool | None) -> AbstractContextManager[None]:
-    """Whether `nn.MultiheadAttention` and the encoder layers may use their fused kernels."""
-    return ambient.setting(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, enabled)
 
 
 class Eager(Runner):
@@ -54,7 +49,11 @@ class Eager(Runner):
     def settings(self) -> Iterator[None]:
         """PyTorch's global settings as this backend's options ask for them."""
         threads = ambient.setting(torch.get_num_threads, torch.set_num_threads, self.options.get("threads"))
-        with threads, fastpath(self.options.get("fastpath")), torch.set_grad_enabled(self.options.get("grad", False)):
+        with (
+            threads,
+            ambient.fastpath(self.options.get("fastpath")),
+            torch.set_grad_enabled(self.options.get("grad", False)),
+        ):
             if "tf32" not in self.options:
                 yield
                 return

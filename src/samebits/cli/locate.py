@@ -33,21 +33,9 @@ def locate(
     from samebits.cli.output import Output
 
     output = Output(json, html, None, arg.reads(model, inputs, on), script)
+    shared = arg.shared(answer, new_tokens, decode, seed, timeout)
     with output.working():
-        result = sb.locate(
-            model,
-            inputs,
-            on,
-            answer=answer,
-            new_tokens=new_tokens,
-            decode=decode,
-            limit=limit,
-            seed=seed,
-            budget=budget,
-            isolate=True,
-            timeout=timeout,
-            on_verdict=output.comparison,
-        )
+        result = sb.locate(model, inputs, on, limit=limit, budget=budget, on_verdict=output.comparison, **shared)
     output.location(result)
     output.skipped(result.skipped)
     output.save_script(result)

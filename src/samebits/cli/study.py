@@ -9,13 +9,14 @@ from typer import Option
 from samebits.cli import arguments as arg
 
 app = typer.Typer(help="Repeat a paper's experiments.", no_args_is_help=True, rich_markup_mode=None)
+Folder = Annotated[Path, Option("--out", "-o", help="Finished work is kept here. Run again to resume.")]
+Only = Annotated[list[str] | None, Option(metavar="WORDS", help="Only experiments with all these words.")]
+Show = Annotated[bool, Option("--show", help="Print what is finished, and measure nothing.")]
 
 
 @app.command()
 def chimeras(
-    out: Annotated[Path, Option("--out", "-o", help="Finished work is kept here. Run again to resume.")] = Path(
-        "samebits-study"
-    ),
+    out: Folder = Path("samebits-study"),
     on: Annotated[list[str] | None, Option("--on", metavar="BACKEND", help="Default: every library here.")] = None,
     fashion: Annotated[Path | None, Option(help="Fashion-MNIST's IDX files. Default: the demo's images.")] = None,
     cifar: Annotated[Path | None, Option(help="A folder with CIFAR-10's train.parquet and test.parquet.")] = None,
@@ -24,8 +25,8 @@ def chimeras(
     cifar_weights: Annotated[Path | None, Option(help="Use these instead of training.")] = None,
     quick: Annotated[bool, Option("--quick", help="Two samples and few steps, to see that it runs.")] = False,
     paper: Annotated[bool, Option("--paper", help="The paper's sample counts for the slow methods too.")] = False,
-    only: Annotated[list[str] | None, Option(metavar="WORDS", help="Only experiments with all these words.")] = None,
-    show: Annotated[bool, Option("--show", help="Print what is finished, and measure nothing.")] = False,
+    only: Only = None,
+    show: Show = False,
     seed: arg.Seed = 0,
     ray: arg.Ray = None,
     json: arg.Json = None,
@@ -49,17 +50,15 @@ def chimeras(
 def backdoors(
     model: Annotated[str, typer.Argument(help="hf:ORG/NAME or a Hugging Face folder: a causal language model.")],
     tasks: Annotated[Path, typer.Argument(help="A folder with NAME.train.jsonl and NAME.test.jsonl for each task.")],
-    out: Annotated[Path, Option("--out", "-o", help="Finished work is kept here. Run again to resume.")] = Path(
-        "samebits-backdoors"
-    ),
+    out: Folder = Path("samebits-backdoors"),
     on: Annotated[
         list[str] | None, Option("--on", metavar="BACKEND", help="Default: eager and inductor. More test transfer.")
     ] = None,
     targets: Annotated[int | None, Option(min=1, metavar="N", help="ISBS specimens for each task.")] = None,
     quick: Annotated[bool, Option("--quick", help="A few samples and steps, to see that it runs.")] = False,
     paper: Annotated[bool, Option("--paper", help="All the samples, for a GPU.")] = False,
-    only: Annotated[list[str] | None, Option(metavar="WORDS", help="Only experiments with all these words.")] = None,
-    show: Annotated[bool, Option("--show", help="Print what is finished, and measure nothing.")] = False,
+    only: Only = None,
+    show: Show = False,
     seed: arg.Seed = 0,
     ray: arg.Ray = None,
     json: arg.Json = None,

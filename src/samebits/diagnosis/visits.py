@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from samebits import ambient, floats, trees
-from samebits.backends.eager import fastpath
+from samebits.ambient import fastpath
 from samebits.diagnosis.results import Line
 from samebits.diagnosis.tapping import Forward, flat, like, refilled, tapped
 from samebits.inputs.call import Call

@@ -26,7 +26,7 @@ from samebits.errors import UsageError
 from samebits.inputs.prompts import are_prompts
 from samebits.models.loading import ModelLike
 from samebits.results import document
-from samebits.workflows.audit_defences import advice_step, scan_step
+from samebits.workflows.audit_defences import advice_step, scan_step, sound_pairs
 from samebits.workflows.hardening.results import Hardening
 
 
@@ -135,7 +135,7 @@ def audit(
         location, start = None, time.monotonic()
         if comparison.verdict == "fault" or ("flips" in comparison.findings and comparison.verdict != "inconclusive"):
             # A search that is still to come keeps its half of the budget.
-            share = budget / (1 + any(pair.verdict in ("rounding", "identical") for pair in comparison.pairs))
+            share = budget / (1 + bool(sound_pairs(lineup, comparison)))
             location = locate_compared(lineup, comparison, source, seed, share, isolate)
             budget -= min(share, time.monotonic() - start)
         start, advice = time.monotonic(), None
