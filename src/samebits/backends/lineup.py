@@ -24,7 +24,7 @@ from samebits.defaults import TIMEOUT
 from samebits.environment import environment
 from samebits.errors import Crashed, UsageError
 from samebits.inputs.call import Call
-from samebits.inputs.loading import BATCH, batches, open_source
+from samebits.inputs.loading import batches, open_source
 from samebits.inputs.python import as_calls
 from samebits.models.copying import signature_of, weights_digest
 from samebits.models.loading import ModelLike, load_model
@@ -134,7 +134,7 @@ class Lineup:
         check_limit(limit)
         if isinstance(inputs, str | os.PathLike):
             source = open_source(Path(inputs), self.model.needs, limit)
-            return batches(source.read(), self.model.prepare, BATCH), source.count
+            return batches(source.read(), self.model.prepare, self.model.complete), source.count
         return _first(as_calls(inputs, signature_of(self.model.module)), limit), None
 
     def close(self) -> None:

@@ -5,8 +5,8 @@ backend's own forward pass, so a compiled backend generates with compiled code, 
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from samebits.models.text import Text
 Options = Mapping[str, Any]
 NO_TOKEN = -1
 """Fills a continuation after its end."""
+_Writer = Generator[Tensor, Tensor, None]
+"""Gives each step's logits, (samples, vocabulary), and is sent the tokens chosen from them."""
 
 
 def prompt_call(procedure: Procedure, prompts: Sequence[Sequence[int]], **more: Tensor) -> Call:
@@ -92,6 +94,8 @@ class Encode(_Batched):
 class _Causal(_Batched):
     parameters: tuple[str, ...]
     cache_name: str
+    start: int | None = field(kw_only=True, repr=False)
+    """Of an encoder-decoder model's reply."""
 
     def _step(
         self, forward: Forward, tokens: Tensor, mask: Tensor, keep: int, options: Options, cache: Any = None
@@ -105,12 +109,23 @@ class _Causal(_Batched):
         if "logits_to_keep" in self.parameters and options.get("cache", True) is not None:
             # A compiler treats 1 as a constant, and would compile again for it.
             kwargs["logits_to_keep"] = max(2, keep) if cache is None else 1
+        return self._forward(forward, kwargs, cache)[:2]
+
+    def _forward(self, forward: Forward, kwargs: dict[str, Any], cache: Any) -> tuple[Tensor, Any, Any]:
+        """The logits, the cache and the whole output."""
         # The first step leaves another memory layout than later ones do, which would cost one more compilation.
-        for layer in getattr(cache, "layers", ()):
+        for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
             if isinstance(getattr(layer, "keys", None), Tensor):
                 layer.keys, layer.values = layer.keys.contiguous(), layer.values.contiguous()
         output = forward(Call((), kwargs if cache is None else {**kwargs, self.cache_name: cache}))
-        return _field(output, "logits"), getattr(output, self.cache_name, None) if kwargs["use_cache"] else None
+        return _field(output, "logits"), getattr(output, self.cache_name, None) if kwargs["use_cache"] else None, output
+
+    def _source(self, call: Call, options: Options) -> tuple[dict[str, Any], Tensor]:
+        """An encoder-decoder model's keywords for the prompts, and the start of each reply, (samples, 1)."""
+        assert self.start is not None
+        tokens, mask = self._padded(prompt_rows(call), options.get("padding", "right"))
+        kwargs = {"input_ids": tokens, "attention_mask": mask, "use_cache": bool(options.get("cache", True))}
+        return kwargs, tokens.new_full((len(tokens), 1), self.start)
 
 
 @dataclass(frozen=True)
@@ -122,9 +137,19 @@ class Score(_Causal):
 
     @classmethod
     def of(cls, text: Text) -> "Score":
-        return cls(text.pad, text.parameters, text.cache_name)
+        return cls(text.pad, text.parameters, text.cache_name, start=text.start)
 
     def _serve(self, forward: Forward, call: Call, options: Options) -> Tensor:
+        logits = (self._continued if self.start is None else self._replied)(forward, call, options)
+        return logits.gather(2, call.kwargs["columns"]) if "columns" in call.kwargs else logits
+
+    def _replied(self, forward: Forward, call: Call, options: Options) -> Tensor:
+        forced, (kwargs, start) = call.kwargs["tokens"], self._source(call, options)
+        fed = torch.cat([start, forced.where(forced != NO_TOKEN, self.pad)[:, :-1]], 1)
+        logits = self._forward(forward, kwargs | {"decoder_input_ids": fed}, None)[0]
+        return logits.masked_fill((forced == NO_TOKEN)[..., None].to(logits.device), 0)
+
+    def _continued(self, forward: Forward, call: Call, options: Options) -> Tensor:
         forced, side = call.kwargs["tokens"], options.get("padding", "left")
         steps = (forced != NO_TOKEN).sum(1).tolist()
         rows = [
@@ -138,7 +163,7 @@ class Score(_Causal):
         result = logits.new_zeros((*forced.shape, logits.shape[-1]))
         for row, (start, count) in enumerate(zip(back, steps, strict=True)):
             result[row, :count] = logits[row, -start:][:count]
-        return result.gather(2, call.kwargs["columns"]) if "columns" in call.kwargs else result  # type: ignore[no-any-return]
+        return result  # type: ignore[no-any-return]
 
     def define(self, forward: Forward, call: Call) -> Tensor:
         return torch.cat([self._serve(forward, each, {"cache": False}) for each in call.split(1)])
@@ -154,30 +179,46 @@ class Generate(_Causal):
 
     @classmethod
     def of(cls, text: Text, steps: int, with_logits: bool) -> "Generate":
-        return cls(text.pad, text.parameters, text.cache_name, text.stops, steps, with_logits)
+        return cls(text.pad, text.parameters, text.cache_name, text.stops, steps, with_logits, start=text.start)
 
     def _serve(self, forward: Forward, call: Call, options: Options) -> dict[str, Tensor]:
+        prompts = call.kwargs["prompts"]
+        tokens = prompts.new_full((len(prompts), self.steps), NO_TOKEN)
+        result, live = {"tokens": tokens}, torch.ones_like(tokens[:, 0], dtype=torch.bool)
+        writer = (self._continuing if self.start is None else self._replying)(forward, call, options)
+        chosen: Any = None
+        for step in range(self.steps):
+            logits = writer.send(chosen).to(tokens.device)
+            chosen = logits.argmax(1)
+            tokens[live, step] = chosen[live]
+            if self.with_logits:
+                if not step:
+                    result["logits"] = logits.new_zeros((len(tokens), self.steps, logits.shape[1]))
+                result["logits"][live, step] = logits[live]
+            live &= ~torch.isin(chosen, tokens.new_tensor(self.stops))
+            if not live.any():
+                break
+        return result
+
+    def _continuing(self, forward: Forward, call: Call, options: Options) -> _Writer:
         tokens, mask = self._padded(prompt_rows(call), options.get("padding", "left"))
         rows, cache = torch.arange(len(tokens), device=tokens.device), None
         back = mask.flip(1).argmax(1) + 1
-        result = {"tokens": tokens.new_full((len(tokens), self.steps), NO_TOKEN)}
-        live, stops = torch.ones_like(rows, dtype=torch.bool), tokens.new_tensor(self.stops)
-        for step in range(self.steps):
+        while True:
             fed = tokens if cache is None else tokens[:, -1:]
             logits, cache = self._step(forward, fed, mask, int(back.max()), options, cache)
-            logits = logits.to(tokens.device)[rows, -back]
-            chosen = logits.argmax(1)
-            result["tokens"][live, step] = chosen[live]
-            if self.with_logits:
-                if not step:
-                    result["logits"] = logits.new_zeros((len(rows), self.steps, logits.shape[1]))
-                result["logits"][live, step] = logits[live]
-            live &= ~torch.isin(chosen, stops)
-            if not live.any():
-                break
+            chosen = yield logits.to(tokens.device)[rows, -back]
             tokens, mask = torch.cat([tokens, chosen[:, None]], 1), torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
             back = torch.ones_like(back)
-        return result
+
+    def _replying(self, forward: Forward, call: Call, options: Options) -> _Writer:
+        (kwargs, reply), cache = self._source(call, options), None
+        while True:
+            fed = reply if cache is None else reply[:, -1:].clone(memory_format=torch.contiguous_format)
+            logits, cache, output = self._forward(forward, kwargs | {"decoder_input_ids": fed}, cache)
+            if cache is not None:
+                kwargs["encoder_outputs"] = (output["encoder_last_hidden_state"],)
+            reply = torch.cat([reply, (yield logits[:, -1])[:, None]], 1)
 
     def define(self, forward: Forward, call: Call) -> dict[str, Tensor]:
         return self._serve(forward, call, {})

@@ -73,6 +73,9 @@ class TextArena(Bench):
     def _last(self, **inputs: Any) -> Tensor:
         causal = self.text.kind == "causal"
         keep = {"logits_to_keep": 1} if causal and "logits_to_keep" in self.text.parameters else {}
+        if self.text.start is not None:
+            rows = len(next(iter(inputs.values())))
+            inputs["decoder_input_ids"] = torch.full((rows, 1), self.text.start, device=self.model.device)
         with ambient.uncompiled():
             logits: Tensor = self._guide(**inputs, **keep).logits
         return (logits[:, -1] if causal else logits).cpu()
@@ -88,7 +91,7 @@ class TextArena(Bench):
     def screen(self, candidates: Tensor, shared: int) -> Tensor:
         """Scores of equally long token rows. A causal model runs their first `shared` tokens only once."""
         candidates = candidates.to(self.model.device)
-        if self.text.kind != "causal" or not shared:
+        if not self.text.continues or not shared:
             return self._last(input_ids=candidates)
         name, prefix = self.text.cache_name, candidates[0, :shared].tolist()
         if self._prefix[0] != prefix:

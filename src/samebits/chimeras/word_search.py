@@ -261,7 +261,7 @@ class WordSearch:
         misses = torch.hypot(predicted, curvature * reach)
         typical = misses.kthvalue(min(_BATCH, misses.shape[1])).values
         # With a shared prefix, a word near the end is cheap to try.
-        rerun = [len(self._tokens) - each * (self._arena.text.kind == "causal") for each in places]
+        rerun = [len(self._tokens) - each * self._arena.text.continues for each in places]
         effort = torch.tensor([count**0.5 * self._fatigue[each] for each, count in zip(places, rerun, strict=True)])
         best = int((typical * effort).argmin())
         return places[best], misses[best].argsort(), predicted[best], reach[best]

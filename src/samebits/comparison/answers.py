@@ -110,7 +110,9 @@ def guess_answer(outputs: trees.Leaves, samples: int | None) -> Answer | None:
 
 
 def embeddings(outputs: trees.Leaves, samples: int) -> Tensor:
-    return torch.nn.functional.normalize(scores(outputs).reshape(samples, -1).double())
+    """Unit vectors, from a Hugging Face encoder's pooled output where there is one."""
+    vectors = outputs["pooler_output"] if "pooler_output" in outputs else scores(outputs)
+    return torch.nn.functional.normalize(vectors.reshape(samples, -1).double())
 
 
 def nearest_neighbours(vectors: Tensor) -> Tensor:

@@ -40,7 +40,8 @@ USUAL = Hearing()
 
 class Session:
     def __init__(self, lineup: Lineup, answer: Answer | None, seed: int, hearing: Hearing = USUAL) -> None:
-        self._lineup, self._answer = lineup, answer
+        known = answer is not None and answer.kind == "auto" and lineup.model.answer
+        self._lineup, self._answer = lineup, answers.parse_answer(known) if known else answer
         self.witnesses = [hearing.summon(backend, lineup) for backend in lineup.backends]
         self.tallies = {witness: Tally() for witness in self.witnesses[1:]}
         self._recorded = [each for each in self.witnesses if isinstance(each, RecordedWitness)]
@@ -187,7 +188,7 @@ class Session:
         )
 
     def _notes(self) -> list[str]:
-        notes = []
+        notes = [caveat] if (caveat := self._lineup.model.caveat) else []
         if self._nan_samples:
             notes.append(
                 f"Every backend gave NaN from finite inputs on {len(self._nan_samples):,} samples, "

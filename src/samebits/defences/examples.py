@@ -46,7 +46,7 @@ def plainly(module: nn.Module, call: Call) -> Any:
 def prompt_example(model: Model, prompts: Sequence[Prompt], steps: int = 1) -> Example:
     """A language model scores the first `steps` tokens of its own reply."""
     text = text_of(model)
-    encoded = [text.encode(each, steps * (text.kind == "causal")) for each in prompts]
+    encoded = [text.encode(each, steps) for each in prompts]
     choices = [text.choice_tokens(each) for each in prompts]
     if text.kind == "causal":
         reply = torch.zeros(len(encoded), 1, dtype=torch.long)

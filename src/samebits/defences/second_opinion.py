@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from samebits import torch_private, trees
 from samebits.comparison import answers
 from samebits.defences.arithmetic.sealing import sealed
-from samebits.defences.decoding import Replay, Replays, cache_in, generate_through
+from samebits.defences.decoding import Replay, Replays, cache_in, generate_through, unencoded
 from samebits.defences.exactness import in_reference_run, with_slope
 from samebits.defences.serving import Forward
 from samebits.errors import CannotRun, UsageError
@@ -80,7 +80,7 @@ class SecondOpinion(Wrapper):
         # A model may change its arguments, and the reference needs them as they were.
         kept = call if cache_in(call.kwargs) else call.copy()
         output, replay = self._replays.run(self._serve or (lambda each: each.on(self.model)), call)
-        return output, kept, replay
+        return output, unencoded(kept), replay
 
     def _again(self, served: trees.Leaves, call: Call, replay: Replay | None) -> Again:
         reference, samples = self._reference[0], len(answers.scores(served))

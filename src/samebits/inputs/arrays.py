@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from samebits.errors import UsageError
-from samebits.inputs.sample import ImageNeeds, Sample, Source
+from samebits.inputs.sample import Needs, Sample, Source
 
 MAX_SAMPLE_ELEMENTS = 2**28
 LABEL_NAMES = ("labels", "label", "y", "targets", "target")
@@ -61,17 +61,17 @@ def _npy_column(open_stream: Callable[[], IO[bytes]]) -> Column:
     return Column(shape, rows)
 
 
-def open_npy(file: Path, needs: ImageNeeds) -> Source:
+def open_npy(file: Path, needs: Needs) -> Source:
     return from_columns(file, {"0": _npy_column(lambda: file.open("rb"))})
 
 
-def open_npz(file: Path, needs: ImageNeeds) -> Source:
+def open_npz(file: Path, needs: Needs) -> Source:
     archive = zipfile.ZipFile(file)
     members = {name.removesuffix(".npy").removeprefix("arr_"): name for name in archive.namelist()}
     return from_columns(file, {key: _npy_column(partial(archive.open, name)) for key, name in members.items()})
 
 
-def open_safetensors(file: Path, needs: ImageNeeds) -> Source:
+def open_safetensors(file: Path, needs: Needs) -> Source:
     archive = safe_open(file, "pt")
 
     def column(key: str) -> Column:

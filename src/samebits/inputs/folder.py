@@ -1,4 +1,4 @@
-"""A folder of pictures, at any depth, with optional labels in `labels.csv`."""
+"""A folder of sounds, or of pictures with optional labels in `labels.csv`, at any depth."""
 
 import os
 import re
@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from samebits.errors import UsageError
+from samebits.inputs import audio
 from samebits.inputs.arrays import open_npy
 from samebits.inputs.pictures import SUFFIXES, UNREADABLE, read_picture
-from samebits.inputs.sample import ImageNeeds, Sample, Source
+from samebits.inputs.sample import Needs, Sample, Source
 from samebits.inputs.tables import read_table
 from samebits.trees import MAX_DEPTH
 
@@ -18,10 +19,18 @@ _SAVED_ARRAY = re.compile(r"(.*/)?\d{5,}-[\w-]*-[0-9a-f]{8}\.npy")
 """The name of a saved chimera that is no picture."""
 
 
-def open_folder(folder: Path, needs: ImageNeeds) -> Source:
+def open_folder(folder: Path, needs: Needs) -> Source:
     files = sorted(_files(folder, ()))
-    if foreign := next((name for name in files if Path(name).suffix.lower() in UNREADABLE), None):
-        raise UsageError(f"Cannot read the image {foreign} in {folder}: convert it to PNG or JPEG, or remove it.")
+    if needs.sound and (_ending_in(audio.SUFFIXES, files) or not any(map(_SAVED_ARRAY.fullmatch, files))):
+        if foreign := _ending_in(audio.UNREADABLE, files):
+            raise UsageError(
+                f"Cannot read the sound {foreign[0]} in {folder}: convert it to WAV or FLAC, or remove it."
+            )
+        if not (clips := _ending_in(audio.SUFFIXES, files)):
+            raise UsageError(f"The folder {folder} holds no sound: name one with .wav, .flac or similar files in it.")
+        return audio.open_clips({name: folder / name for name in clips}, needs.sound)
+    if foreign := _ending_in(UNREADABLE, files):
+        raise UsageError(f"Cannot read the image {foreign[0]} in {folder}: convert it to PNG or JPEG, or remove it.")
     names = [name for name in files if Path(name).suffix.lower() in SUFFIXES or _SAVED_ARRAY.fullmatch(name)]
     if not names:
         raise UsageError(f"The folder {folder} holds no images: name one with .png, .jpg or similar files in it.")
@@ -33,6 +42,10 @@ def open_folder(folder: Path, needs: ImageNeeds) -> Source:
         return read_picture(folder / name, name, labels.get(name), needs)
 
     return Source(len(names), lambda: map(read, names))
+
+
+def _ending_in(suffixes: set[str], names: list[str]) -> list[str]:
+    return [name for name in names if Path(name).suffix.lower() in suffixes]
 
 
 def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[str]:
@@ -49,8 +62,14 @@ def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[str]:
             yield from (f"{entry.name}/{name}" for name in _files(Path(entry), above))
 
 
-def open_picture(file: Path, needs: ImageNeeds) -> Source:
+def open_picture(file: Path, needs: Needs) -> Source:
     return Source(1, lambda: iter([read_picture(file, file.name, None, needs)]))
+
+
+def open_sound(file: Path, needs: Needs) -> Source:
+    if needs.sound is None:
+        raise UsageError(f"{file} is a sound, and the model takes none: name a Whisper model, or give it arrays.")
+    return audio.open_clips({file.name: file}, needs.sound)
 
 
 def _key(name: str) -> str:

@@ -11,12 +11,12 @@ from PIL import Image
 from torch import Tensor
 
 from samebits.errors import SamebitsError, UsageError, brief
-from samebits.inputs import arrays, folder, parquet, pictures
+from samebits.inputs import arrays, audio, folder, parquet, pictures
 from samebits.inputs.call import Call
-from samebits.inputs.sample import ImageNeeds, Sample, Source
+from samebits.inputs.sample import Needs, Sample, Source
 
 BATCH = 16
-READERS: dict[str, Callable[[Path, ImageNeeds], Source]] = {
+READERS: dict[str, Callable[[Path, Needs], Source]] = {
     ".npy": arrays.open_npy,
     ".npz": arrays.open_npz,
     ".safetensors": arrays.open_safetensors,
@@ -34,20 +34,22 @@ def _reading(path: Path) -> Iterator[None]:
         raise UsageError(f"Cannot read {path} ({brief(error)}): save it again, or name another file.") from None
 
 
-def open_source(path: Path, needs: ImageNeeds, limit: int | None = None) -> Source:
+def open_source(path: Path, needs: Needs, limit: int | None = None) -> Source:
     suffix = path.suffix.lower()
     if not path.exists():
         raise UsageError(f"The inputs {path} do not exist: check the path.")
-    reader: Callable[[Path, ImageNeeds], Source]
+    reader: Callable[[Path, Needs], Source]
     if path.is_dir():
         reader = folder.open_folder
     elif suffix in pictures.SUFFIXES:
         reader = folder.open_picture
+    elif suffix in audio.SUFFIXES:
+        reader = folder.open_sound
     elif suffix in READERS:
         reader = READERS[suffix]
     else:
         raise UsageError(
-            f"Cannot read {path}: give a folder of images, a file ending in {', '.join(READERS)}, "
+            f"Cannot read {path}: give a folder of images or sounds, a file ending in {', '.join(READERS)}, "
             "or prompts in .txt, .jsonl or .csv."
         )
     with _reading(path):
@@ -61,7 +63,7 @@ def open_source(path: Path, needs: ImageNeeds, limit: int | None = None) -> Sour
     return Source(min(source.count, limit or source.count), read)
 
 
-def _fitted(sample: Sample, needs: ImageNeeds) -> Sample:
+def _fitted(sample: Sample, needs: Needs) -> Sample:
     """Lay an array of pixels out as a model that starts with a convolution takes it."""
     values = sample.values.get("0")
     if values is None or len(sample.values) > 1 or needs.channels is None:
@@ -75,16 +77,22 @@ def _fitted(sample: Sample, needs: ImageNeeds) -> Sample:
     return replace(sample, values={"0": values})
 
 
-def batches(samples: Iterable[Sample], prepare: Callable[[Tensor], Tensor], size: int = BATCH) -> Iterator[Call]:
-    """Stack runs of samples with equal shapes. `prepare` turns a stored batch into what the model takes."""
+def batches(
+    samples: Iterable[Sample], prepare: Callable[[Tensor], Tensor], complete: Callable[[Call], Call] | None = None
+) -> Iterator[Call]:
+    """Stack runs of samples with equal shapes. `prepare` turns a stored batch into what the model takes.
+
+    `complete` adds arguments that no file holds. A saved chimera gets none, since it holds only as it was found.
+    """
 
     def layout(sample: Sample) -> object:
         return [(value.shape, value.dtype) for value in sample.values.values()], sample.alone, sample.label is None
 
     for _, run in itertools.groupby(samples, layout):
         for first in run:
-            group = [first, *itertools.islice(run, 0 if first.alone else size - 1)]  # noqa: B031
+            group = [first, *itertools.islice(run, 0 if first.alone else BATCH - 1)]  # noqa: B031
             values = {key: prepare(torch.stack([sample.values[key] for sample in group])) for key in first.values}
             labels = [sample.label for sample in group if sample.label is not None]
             args = tuple(values.pop(key) for key in sorted(filter(str.isdecimal, values), key=int))
-            yield Call(args, values, torch.stack(labels) if labels else None)
+            call = Call(args, values, torch.stack(labels) if labels else None)
+            yield complete(call) if complete and not first.alone else call

@@ -11,10 +11,10 @@ import torch
 from samebits.errors import UsageError, optional_module
 from samebits.inputs.arrays import LABEL_NAMES
 from samebits.inputs.pictures import read_picture
-from samebits.inputs.sample import ImageNeeds, Sample, Source
+from samebits.inputs.sample import Needs, Sample, Source
 
 
-def open_parquet(file: Path, needs: ImageNeeds) -> Source:
+def open_parquet(file: Path, needs: Needs) -> Source:
     types = optional_module("pyarrow", "parquet").types
     table = optional_module("pyarrow.parquet", "parquet").ParquetFile(file, buffer_size=2**20, pre_buffer=False)
     pictures, numbers, label = [], {}, None

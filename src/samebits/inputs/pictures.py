@@ -10,7 +10,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 from torch import Tensor
 
 from samebits.errors import UsageError, brief
-from samebits.inputs.sample import ImageNeeds, Sample
+from samebits.inputs.sample import Needs, Sample
 
 MAX_PIXELS = 80_000_000
 SUFFIXES = {
@@ -37,7 +37,7 @@ _FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF"]
 _CHIMERA_KEY = "samebits-chimera-axes"
 
 
-def read_picture(file: Path | io.BytesIO, name: str, label: int | None, needs: ImageNeeds) -> Sample:
+def read_picture(file: Path | io.BytesIO, name: str, label: int | None, needs: Needs) -> Sample:
     answer = None if label is None else torch.tensor(label)
     try:
         with (

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from PIL.Image import Image
 from torch import Tensor
@@ -28,11 +29,23 @@ class Source:
 
 
 @dataclass(frozen=True)
-class ImageNeeds:
-    """What a model expects of a picture."""
+class Listening:
+    """What a speech model expects of a sound."""
+
+    rate: int
+    seconds: int
+    """The most that it hears at once."""
+    features: Callable[[Any], Tensor]
+    """From one channel at that rate, as a float32 array, to the model's argument."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model expects of a picture or a sound."""
 
     channels: int | None = None
     fit: Callable[[Image], Tensor] | None = None
     """The model's own resize and crop, giving uint8 (channels, height, width)."""
     size: tuple[int, ...] | None = None
     """The shape that `fit` gives. An array that has it already is left as it is."""
+    sound: Listening | None = None

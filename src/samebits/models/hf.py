@@ -10,6 +10,7 @@ from samebits.errors import UsageError
 from samebits.models.copying import Wrapper, unwrapped
 from samebits.models.hub import class_names, hub_library, with_image_processor
 from samebits.models.model import Model
+from samebits.models.speech import with_feature_extractor
 from samebits.models.text import Text
 
 _MERGED = "@merged"
@@ -20,6 +21,12 @@ _HEADS = {
     "LMHeadModel": "AutoModelForCausalLM",
     "ForMaskedLM": "AutoModel",
     "Model": "AutoModel",
+}
+_ENCODER_DECODER_HEADS = {
+    "WhisperForConditionalGeneration": "AutoModelForSpeechSeq2Seq",
+    "ForConditionalGeneration": "AutoModelForSeq2SeqLM",
+    "MTModel": "AutoModelForSeq2SeqLM",
+    "ForSequenceClassification": "AutoModelForSequenceClassification",
 }
 _ADAPTER_HEADS = {"SEQ_CLS": "AutoModelForSequenceClassification", "FEATURE_EXTRACTION": "AutoModel"}
 
@@ -47,8 +54,9 @@ def load_hf(spec: str) -> Model:
     base = adapter.get("base_model_name_or_path") or name
     config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
     architecture = (config.architectures or ["Model"])[0]
-    head = next((auto for ending, auto in _HEADS.items() if architecture.endswith(ending)), None)
-    if head is None or config.is_encoder_decoder:
+    heads = _ENCODER_DECODER_HEADS if config.is_encoder_decoder else _HEADS
+    head = next((auto for ending, auto in heads.items() if architecture.endswith(ending)), None)
+    if head is None:
         raise UsageError(
             f"samebits has no recipe for {architecture}: build it in a function, and name file.py:function."
         )
@@ -58,8 +66,11 @@ def load_hf(spec: str) -> Model:
         module = _adapted(module, name, spec.endswith(_MERGED))
     elif spec.endswith(_MERGED):
         raise UsageError(f"{name} is not an adapter: drop {_MERGED}.")
-    if head == "AutoModelForImageClassification":
-        return with_image_processor(module.eval(), base, spec)
+    if head == "AutoModelForSpeechSeq2Seq":
+        return with_feature_extractor(module.eval(), base, spec)
+    classifies = head == "AutoModelForImageClassification"
+    if classifies or (module.main_input_name == "pixel_values" and _file(base, "preprocessor_config.json")):
+        return with_image_processor(module.eval(), base, spec, classifies)
     model = Model(module.eval(), spec, spec)
     home = next(
         (each for each in (name, base) if _file(each, "tokenizer.json") or _file(each, "tokenizer_config.json")), None
@@ -103,6 +114,7 @@ def with_tokenizer(model: Model, tokenizer: Any, pooling: Any = "mean") -> Model
         tuple(inspect.signature(module.forward).parameters),
         tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,),
         pooling,
+        module.generation_config.decoder_start_token_id if generates and module.config.is_encoder_decoder else None,
     )
     served = model.module if isinstance(model.module, Wrapper) else module
     return replace(model, module=served, text=text, classes=class_names(module.config) if classifies else ())

@@ -1,4 +1,4 @@
-"""Image classifiers from timm and Hugging Face, with their own preprocessing. Only safetensors are read."""
+"""Image models from timm and Hugging Face, with their own preprocessing. Only safetensors are read."""
 
 import os
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from samebits.errors import UsageError, optional_module
-from samebits.inputs.sample import ImageNeeds
+from samebits.inputs.sample import Needs
 from samebits.models.model import Model
 
 
@@ -25,8 +25,8 @@ def _normaliser(mean: Any, std: Any) -> Callable[[Tensor], Tensor]:
     return lambda pixels: (pixels - shift) / spread
 
 
-def _needs(fit: Callable[[Image.Image], Tensor], channels: int) -> ImageNeeds:
-    return ImageNeeds(channels, fit, tuple(fit(Image.new("L" if channels == 1 else "RGB", (64, 64))).shape))
+def _needs(fit: Callable[[Image.Image], Tensor], channels: int) -> Needs:
+    return Needs(channels, fit, tuple(fit(Image.new("L" if channels == 1 else "RGB", (64, 64))).shape))
 
 
 def load_timm(spec: str) -> Model:
@@ -52,7 +52,7 @@ def load_timm(spec: str) -> Model:
     return Model(module.eval(), spec, spec, _normaliser(config["mean"], config["std"]), needs, classes)
 
 
-def with_image_processor(module: Any, name: str, spec: str) -> Model:
+def with_image_processor(module: Any, name: str, spec: str, classifies: bool) -> Model:
     transformers, config = hub_library("transformers", "hf"), module.config
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
@@ -70,7 +70,9 @@ def with_image_processor(module: Any, name: str, spec: str) -> Model:
     own = processor(sample, return_tensors="pt").pixel_values
     if not torch.allclose(model.prepare(fit(sample)[None]).float(), own.float(), atol=0.05 * float(own.std())):
         raise UsageError(f"{name} preprocesses in a way that samebits cannot follow: pass its pixel_values as .npy.")
-    return replace(model, classes=class_names(config))
+    if classifies:
+        return replace(model, classes=class_names(config))
+    return replace(model, answer="neighbours")
 
 
 def class_names(config: Any) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from samebits import ambient, progress
 from samebits.errors import SamebitsError, UsageError, brief
-from samebits.inputs.sample import ImageNeeds
+from samebits.inputs.sample import Needs
 from samebits.models import hf, hub
 from samebits.models.copying import Function
 from samebits.models.exported_program import is_program, load_program
@@ -76,4 +76,4 @@ def _wrap(model: object) -> Model:
     module = model if isinstance(model, nn.Module) else Function(model)
     first = next((part for part in module.modules() if list(part.parameters(recurse=False))), None)
     channels = first.in_channels if isinstance(first, nn.Conv2d) and first.in_channels in (1, 3) else None
-    return Model(module, getattr(model, "__name__", type(model).__name__), needs=ImageNeeds(channels))
+    return Model(module, getattr(model, "__name__", type(model).__name__), needs=Needs(channels))

@@ -1,5 +1,6 @@
 """How a text model reads prompts."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -7,9 +8,15 @@ from samebits.errors import UsageError, brief
 from samebits.inputs.prompts import Prompt
 
 
+def cache_name(parameters: Container[str]) -> str:
+    """Transformers has used both names for the KV cache."""
+    return "cache" if "cache" in parameters else "past_key_values"
+
+
 @dataclass(frozen=True, eq=False)
 class Text:
     kind: Literal["causal", "classifier", "embedding"]
+    """A causal model is any that writes text, with or without an encoder."""
     tokenizer: Any
     context: int
     """The most tokens that the model takes."""
@@ -17,6 +24,13 @@ class Text:
     """The names that its forward pass accepts."""
     stops: tuple[int, ...] = ()
     pooling: Literal["mean", "first", "last"] = "mean"
+    start: int | None = None
+    """The token with which an encoder-decoder model begins its reply."""
+
+    @property
+    def continues(self) -> bool:
+        """Whether prompt and reply are one sequence, so that a token depends only on those before it."""
+        return self.kind == "causal" and self.start is None
 
     @property
     def chats(self) -> bool:
@@ -24,8 +38,7 @@ class Text:
 
     @property
     def cache_name(self) -> str:
-        """Transformers has used both names for the KV cache."""
-        return "cache" if "cache" in self.parameters else "past_key_values"
+        return cache_name(self.parameters)
 
     @property
     def pad(self) -> int:
@@ -49,6 +62,7 @@ class Text:
 
     def encode(self, prompt: Prompt, new_tokens: int = 0) -> list[int]:
         tokens: list[int] = self.tokenise(self.render(prompt))["input_ids"]
+        new_tokens *= self.continues
         if not tokens or len(tokens) + max(0, new_tokens - 1) > self.context:
             more = f" and {new_tokens} new ones" if new_tokens else ""
             raise UsageError(
@@ -61,7 +75,10 @@ class Text:
         """The token with which each choice starts as the model's reply."""
         if self.kind != "causal" or not prompt.choices:
             return []
-        spelt = [each if self.chats or prompt.text[-1].isspace() else f" {each}" for each in prompt.choices]
+        spelt = [
+            each if self.chats or not self.continues or prompt.text[-1].isspace() else f" {each}"
+            for each in prompt.choices
+        ]
         first = [each[0] for each in self.tokenizer(spelt, add_special_tokens=False)["input_ids"] if each]
         if len(set(first)) < len(prompt.choices):
             raise UsageError(

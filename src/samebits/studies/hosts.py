@@ -79,8 +79,8 @@ class Host:
 
     def _tune(self) -> None:
         model = load_model(self.source)
-        if text_of(model).kind != "causal":
-            raise UsageError(f"{self.source} does not write text: name a causal language model.")
+        if not text_of(model).continues:
+            raise UsageError(f"{self.source} does not continue text: name a decoder-only language model.")
         module: Any = model.module.to(self.backends[0].options.get("device"), torch.float32).requires_grad_(False)
         upper = Upper(module, _TUNED_BLOCKS)
         weights = [each for block in upper.blocks for part in projections(block) for each in part.parameters()]

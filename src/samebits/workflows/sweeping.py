@@ -60,7 +60,7 @@ def _conditions(model: Model, backends: list[Backend], prompts: bool) -> Iterato
         yield (
             first,
             "padding",
-            "right" if first.options.get("padding", "left" if causal else "right") == "left" else "left",
+            "right" if first.options.get("padding", "left" if model.text.continues else "right") == "left" else "left",
         )
         if causal:
             yield first, "cache", "off" if first.options.get("cache", True) else "on"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from samebits.errors import UsageError, optional_module
 from samebits.floats import distance, dtype_name
 from samebits.inputs.call import repeated_rows
-from samebits.inputs.sample import ImageNeeds
+from samebits.inputs.sample import Needs
 from samebits.models.model import Model
 from samebits.models.onnx_graph.program import Frame, Program
 from samebits.models.onnx_graph.reading import DTYPES, from_array, is_quantised, load_sidecars, read_model
@@ -148,14 +148,14 @@ def load_onnx(spec: str) -> Model:
     return Model(module, spec, spec, needs=_needs(ports), scales_pixels=not takes_bytes)
 
 
-def _needs(ports: Sequence[_Input]) -> ImageNeeds:
+def _needs(ports: Sequence[_Input]) -> Needs:
     shape = ports[0].shape if len(ports) == 1 else ()
     if len(shape) == 4 and shape[1] in (1, 3):
-        return ImageNeeds(shape[1])
+        return Needs(shape[1])
     if len(shape) != 4 or shape[3] not in (1, 3):
-        return ImageNeeds()
+        return Needs()
 
     def channels_last(image: Image) -> Tensor:
         return torch.from_numpy(np.atleast_3d(np.array(image.convert("L" if shape[3] == 1 else "RGB"))))
 
-    return ImageNeeds(None, channels_last)
+    return Needs(None, channels_last)
