@@ -83,11 +83,12 @@ class Bare:
     @torch.no_grad()
     def answer(self, batches):
         """What one backend does in a comparison by hand: a pass, or 16 greedy tokens."""
-        if not self.module.can_generate():
-            return self.passes(batches)
         for batch in batches:
-            # Whisper's own `generate` runs the encoder once more, to detect the language.
-            transformers.GenerationMixin.generate(self.module, **batch, max_new_tokens=16, do_sample=False)
+            if self.module.can_generate():
+                # Whisper's own `generate` runs the encoder once more, to detect the language.
+                transformers.GenerationMixin.generate(self.module, **batch, max_new_tokens=16, do_sample=False)
+            else:
+                self.module(**batch)
 
 
 if __name__ == "__main__":
