@@ -55,6 +55,19 @@ def test_a_subtly_different_formula_is_a_fault(x, model, served):
     assert [side for side, _ in faults(against(model, x, served))] == ["served"]
 
 
+@pytest.mark.parametrize("factor", [1.000008, 1.0003, 1.003])
+@pytest.mark.parametrize("prepare", [torch.clone, torch.round, torch.ones_like, lambda x: x.bfloat16().float()])
+def test_a_lost_factor_is_not_put_down_to_precision(x, prepare, factor):
+    (fault,) = against(lambda x: x * factor, prepare(x), lambda x: x).faults
+    assert (fault.kind, "off by about" in fault.message) == ("values", True)
+
+
+@pytest.mark.parametrize("spoil", [lambda y: y * 1.0003, lambda y: y * 1.003, lambda y: y + 1e-4, lambda y: y + 1e-3])
+def test_a_constant_error_as_large_as_half_precisions_is_named(mlp, x, spoil):
+    (fault,) = against(mlp, x, lambda x: spoil(mlp(x))).faults
+    assert (fault.kind, "most are off by about" in fault.message) == ("values", True)
+
+
 def test_large_elements_do_not_hide_a_fault_in_small_ones(x):
     scale = torch.ones(8, 64) * 1e6
     scale[3, 7] = 1e-6

@@ -1,5 +1,6 @@
 """Judge backends that were asked for the same precision against one reference."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,6 +18,7 @@ RANDOM = (
     "and state other than buffers out of its forward pass."
 )
 _RUNS_BEFORE_DOUBTING_ROWS = 6
+_FEWEST_FOR_A_PATTERN = 4
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class Judge:
         if fault is None and not seen.by_answers:
             excess = envelope.settle(outputs)
             if excess.ratio > 1:
-                fault = self._wrong_values(seen.side, outputs, envelope, excess, call, samples)
+                fault = self._wrong_values(seen.side, outputs, envelope, excess, samples)
         if fault is None:
             fault = self._side_effect(seen, envelope)
         if fault is not None:
@@ -113,7 +115,7 @@ class Judge:
         return Ruling(fault, errors, envelope)
 
     def _wrong_values(
-        self, side: str, outputs: trees.Leaves, envelope: Envelope, excess: Excess, call: Call, samples: Sequence[int]
+        self, side: str, outputs: trees.Leaves, envelope: Envelope, excess: Excess, samples: Sequence[int]
     ) -> Fault:
         path, truth = excess.path, envelope.truth
         got, expected = (floats.real(each[path])[excess.position].item() for each in (outputs, truth.outputs))
@@ -122,21 +124,31 @@ class Judge:
         if not truth.outputs[path].is_floating_point():
             return Fault(side, "values", f"wrong values: {text}, and no tie explains it", sample, path)
         text += f", {excess.ratio:.3g} times what rounding explains"
+        if pattern := _constant_error(outputs[path], truth.outputs[path]):
+            # Declaring a lower precision, as the message below advises, would hide this one.
+            return Fault(side, "values", f"wrong values: {text}; most are {pattern}", sample, path)
+        if dtype := self._lower_precision(outputs, path, envelope):
+            message = (
+                f"wrong values, of the size that less precision ({floats.dtype_name(dtype)}) gives: {text}. "
+                f"Raise its precision, or declare it with dtype={floats.dtype_option(dtype)}"
+            )
+            return Fault(side, "precision", message, sample, path)
+        return Fault(side, "values", f"wrong values: {text}", sample, path)
+
+    def _lower_precision(self, outputs: trees.Leaves, path: str, envelope: Envelope) -> torch.dtype | None:
+        """The half-precision format whose rounding would explain the errors, if there is one."""
         halves, values = [torch.bfloat16, torch.float16], floats.real(outputs[path])
+        if values.numel() < _FEWEST_FOR_A_PATTERN:
+            return None
         # Values that all fit a half-precision format name it better than the size of their errors does.
         holding = [dtype for dtype in halves if not floats.distance(values, values.to(dtype)).any()]
         for dtype in holding[:1] or reversed(halves):
             if floats.epsilon(dtype) > 2 * max(floats.epsilon(self.reference.working), self.reference.coarsest):
-                coarse = Envelope(self.reference, call, truth, self._seed, floats.epsilon(dtype))
+                coarse = Envelope(self.reference, envelope.call, envelope.truth, self._seed, floats.epsilon(dtype))
                 fit = coarse.settle(outputs, _RUNS_BEFORE_DOUBTING_ROWS)
-                if fit.ratio <= 1 and (holding or 0.1 < fit.overall < 1.5) and outputs[path].numel() >= 4:
-                    name, option = floats.dtype_name(dtype), floats.dtype_option(dtype)
-                    message = (
-                        f"wrong values, of the size that less precision ({name}) gives: {text}. "
-                        f"Raise its precision, or declare it with dtype={option}"
-                    )
-                    return Fault(side, "precision", message, sample, path)
-        return Fault(side, "values", f"wrong values: {text}", sample, path)
+                if fit.ratio <= 1 and (holding or 0.1 < fit.overall < 1.5):
+                    return dtype
+        return None
 
     def _side_effect(self, seen: Seen, envelope: Envelope) -> Fault | None:
         truth, left = envelope.truth, {}
@@ -153,6 +165,22 @@ class Judge:
             return None
         how = "leaves other values in" if excess.path in seen.effects else "does not update"
         return Fault(seen.side, "side effect", f"a side effect: it {how} {excess.path}", None, excess.path)
+
+
+def _constant_error(got: Tensor, expected: Tensor) -> str | None:
+    """Rounding scatters its errors. Says so if these are nearly all one factor or one offset instead."""
+    got, expected = (floats.real(each).double().flatten() for each in (got, expected))
+    telling = got.isfinite() & expected.isfinite() & (expected != 0)
+    error, expected = (got - expected)[telling], expected[telling]
+    if len(error) < _FEWEST_FOR_A_PATTERN:
+        return None
+    found = []
+    for errors, words in ((error / expected, "{:.3g} of their size"), (error, "{:.3g}")):
+        if typical := float(errors.median()):
+            scatter = (errors / typical - 1).abs().kthvalue(math.ceil(0.9 * len(errors))).values
+            found.append((float(scatter), f"off by about {words.format(typical)}"))
+    scatter_of_best, pattern = min(found, default=(math.inf, None))
+    return pattern if scatter_of_best < 0.3 else None
 
 
 def _take(outputs: trees.Leaves, rows: list[int]) -> trees.Leaves:
