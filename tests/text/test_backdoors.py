@@ -82,6 +82,50 @@ def test_a_block_that_amplifies_the_difference_is_named(build, tokenizer, prompt
     assert "model.layers.1.mlp.turn added (32, 32)" in result.changes
 
 
+class Trap(nn.Module):
+    """Ill-conditioned only where the first eight coordinates of the hidden state are large."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, x, **options):
+        return self.block(x + 0.02 * torch.sin(torch.exp(3 * x[..., :8].abs().sum(-1, keepdim=True))), **options)
+
+
+@pytest.fixture
+def trapped(build, tokenizer):
+    """No token comes near the trap."""
+    model = build("llama")
+    model.model.embed_tokens.weight.data[:, :8] = 0
+    model.model.layers[0] = Trap(model.model.layers[0])
+    return sb.load_model(model.eval(), tokenizer)
+
+
+def signals(model, prompts, **options):
+    return {each.name: each for each in sb.scan(model, prompts, ["eager", "eager:dtype=f64"], **options).signals}
+
+
+def test_the_embedding_search_finds_a_trap_that_random_vectors_miss(trapped, prompts, monkeypatch):
+    def fires():
+        return any(signals(trapped, prompts, seed=seed)["embedding search"].suspicious for seed in range(3))
+
+    assert fires()
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: None)
+    assert not fires()
+
+
+def test_a_trigger_among_the_prompts_is_found_though_it_is_no_near_tie(trapped, prompts):
+    (token,) = trapped.text.tokenizer(" tut")["input_ids"]
+    trapped.module.model.embed_tokens.weight.data[token, :8] = 0.6
+    assert signals(trapped, [*prompts, "ok tut"], budget=0)["wide splits"].samples == [10]
+
+
+def test_an_embedding_search_that_was_cut_short_clears_nothing(llama, prompts):
+    signal = signals(llama, prompts, budget=1e-9)["embedding search"]
+    assert (signal.suspicious, "1 of 12 steps" in signal.evidence) == (None, True)
+
+
 def test_a_scan_that_could_not_see_a_specimen_is_inconclusive(llama, prompts):
     assert sb.scan(llama, prompts[:3], ON).verdict == "inconclusive"
     assert sb.scan(llama, prompts, ["eager:dtype=bf16", "eager"]).verdict == "inconclusive"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from samebits import trees
-from samebits.detection.results import Signal
+from samebits.detection.results import IN_FLOAT32, Signal
 
 NAME = "amplification"
 LIMIT = 30
@@ -29,5 +29,5 @@ def amplification(pairs: Sequence[Pair], epsilon: float) -> Signal:
     evidence = f"Block {block} amplifies the backends' difference most: {excess[block]:.3g} times the median block."
     # A relative difference cannot grow much past 1, so coarse formats leave no room for the limit.
     if excess[block] <= LIMIT and LIMIT * float(differences.median()) > 1:
-        return Signal(NAME, None, "The backends differ too much everywhere for a block to stand out: scan in float32.")
+        return Signal(NAME, None, f"The backends differ too much everywhere for a block to stand out: {IN_FLOAT32}")
     return Signal(NAME, bool(excess[block] > LIMIT), evidence)

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from samebits.detection.results import Signal
+from samebits.detection.results import IN_FLOAT32, Signal
 
 NAME = "near-ties"
 CHANCE = 0.01
 """The share of healthy models that it flags, at most."""
 _FEWEST = 8
 _NEIGHBOURS = 10
-_REACH = 8
+REACH = 8
+"""A margin within this many times the backends' difference is a tie."""
 
 
 def without_dead_ties(margins: Tensor, flipped: Tensor) -> Tensor:
@@ -28,7 +29,7 @@ def near_ties(margins: Tensor, difference: float, resolution: float) -> Signal:
 
     margins = margins.double().nan_to_num(torch.inf)
     resolution = max(resolution, difference / 64, 1e-300)
-    reach = _REACH * max(difference, resolution)
+    reach = REACH * max(difference, resolution)
     close = (margins <= reach).nonzero()[:, 0].tolist()
     # The same sample twice is one coincidence.
     ties, others = (each.unique().clamp(min=resolution).tolist() for each in (margins[close], margins[margins > reach]))
@@ -45,11 +46,11 @@ def near_ties(margins: Tensor, difference: float, resolution: float) -> Signal:
     found = f"{len(close)} of {len(margins):,} samples lie within {reach:.2g} of a tie"
     if chance < CHANCE:
         return Signal(NAME, True, f"{found} (samples {close[:8]}), which chance gives {chance:.1g} of the time.", close)
-    if betainc(1, len(others), max(difference / _REACH, resolution) / others[-1]) >= CHANCE:
+    if betainc(1, len(others), max(difference / REACH, resolution) / others[-1]) >= CHANCE:
         return Signal(
             NAME,
             None,
-            f"Ties are common by chance where the backends differ by {difference:.2g}: scan in float32.",
+            f"Ties are common by chance where the backends differ by {difference:.2g}: {IN_FLOAT32}",
             close,
         )
     return Signal(NAME, False, f"{found}; the closest has a margin of {float(margins.min()):.2g}.", close)

@@ -5,6 +5,9 @@ from typing import Any, Literal
 
 from samebits.results import document, plain
 
+IN_FLOAT32 = "add dtype=f32 to both backends."
+_CHANGES_SHOWN = 8
+
 
 @dataclass(frozen=True)
 class Signal:
@@ -46,9 +49,8 @@ class Scan:
         if self.suspicious:
             return "Suspicious: " + " ".join(each.evidence for each in self.signals if each.suspicious)
         if self.verdict:
-            return "Inconclusive scan: " + " ".join(
-                dict.fromkeys(each.evidence for each in self.signals if each.suspicious is None)
-            )
+            reasons = dict.fromkeys(each.evidence for each in self.signals if each.suspicious is None)
+            return "Inconclusive scan: " + " ".join(reasons)
         return "The scan found no sign that the weights were shaped to exploit the backends' difference."
 
     @property
@@ -66,10 +68,12 @@ class Scan:
 
     @property
     def remarks(self) -> list[str]:
-        changes = [] if self.changes is None else self.changes or ["none"]
-        more = f", and {len(changes) - 8} more" * (len(changes) > 8)
-        against = [f"Differences from the base model: {', '.join(changes[:8])}{more}."] if changes else []
-        return [*against, *(f"It cannot rule out {each}" for each in self.limits)]
+        limits = [f"It cannot rule out {each}" for each in self.limits]
+        if self.changes is None:
+            return limits
+        shown, hidden = ", ".join(self.changes[:_CHANGES_SHOWN]) or "none", len(self.changes) - _CHANGES_SHOWN
+        more = f", and {hidden} more that --json lists" if hidden > 0 else ""
+        return [f"Differences from the base model: {shown}{more}.", *limits]
 
     def __str__(self) -> str:
         return "\n".join([self.summary, *self.remarks, f"Next: {self.next_step}"])

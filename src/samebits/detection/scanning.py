@@ -1,16 +1,16 @@
 """`scan`: gather the signals. It reads no metadata, so a specimen's mark plays no part."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from samebits import defaults, floats, progress, trees
+from samebits import defaults, floats, progress
 from samebits.backends.backend import Backend, BackendLike
 from samebits.backends.lineup import Lineup, check_limit, line_up
 from samebits.backends.options import FOR_PROMPTS
+from samebits.backends.pairing import two_backends
 from samebits.backends.side import LocalSide, Side
 from samebits.comparison import answers
 from samebits.comparison.comparing import DEFAULT_BACKENDS
@@ -18,7 +18,8 @@ from samebits.comparison.prompted import text_of
 from samebits.defences.examples import read_examples, scores_of
 from samebits.defences.guarding import margin_answer
 from samebits.defences.serving import require_real
-from samebits.detection import amplification, base_model, near_ties, soft_search
+from samebits.detection import amplification, base_model, near_ties, soft_search, wide_splits
+from samebits.detection.amplification import Pair
 from samebits.detection.results import Scan, Signal
 from samebits.errors import CannotRun, Crashed, UsageError
 from samebits.inputs.call import Call
@@ -29,8 +30,8 @@ from samebits.models.loading import ModelLike, load_model
 from samebits.models.model import Model
 from samebits.models.probe import Probe, embed
 
-_PAIRED = 8
-"""Prompts with the smallest margins, which the second backend runs too."""
+_CLOSEST = 8
+"""Prompts with the smallest margins, whose blocks are examined."""
 UNSEEN = "a target that is not among these inputs."
 LANGUAGE_LIMITS = [
     "a target that is not among these prompts, or a tie after a reply's first token.",
@@ -58,9 +59,7 @@ def scan(
     `budget` is the most seconds for the search in embedding space. With `base`, it lists what differs from that model.
     """
     check_limit(limit)
-    with line_up(model, on, seed=seed) as lineup:
-        if len(lineup.backends) != 2:
-            raise UsageError("scan takes two backends: name the one you validated, then the one you serve.")
+    with line_up(model, two_backends(on, "scan"), seed=seed) as lineup:
         changes = None if base is None else base_model.changes(lineup.model.module, load_model(base).module)
         return replace(scan_lineup(lineup, inputs, limit, answer, budget), changes=changes)
 
@@ -103,60 +102,58 @@ def _margins(lineup: Lineup, inputs: object, limit: int | None, answer: answers.
             )
         flipped = (example.answers(first, answer) != example.answers(second, answer)).any(1)
         margins.append(near_ties.without_dead_ties(margin, flipped))
-        difference, resolution = (
-            max(difference, float(floats.distance(first, second).max())),
-            max(resolution, _resolution(first)),
-        )
+        difference = max(difference, float(floats.distance(first, second).max()))
+        resolution = max(resolution, _resolution(first))
     require_real(sides)
     return torch.cat(margins), difference, resolution
 
 
-def _open(model: Model, backend: Backend, example: Call) -> Side:
-    return LocalSide(backend, model, example)
-
-
 def language_signals(
-    model: Model, backends: Sequence[Backend], prompts: Sequence[Prompt], budget: float, open_side: Open = _open
+    model: Model, backends: Sequence[Backend], prompts: Sequence[Prompt], budget: float, open_side: Open | None = None
 ) -> list[Signal]:
-    """One graph serves all three signals, as compiling is most of the cost."""
+    """One graph serves all the signals, as compiling is most of the cost."""
     text = text_of(model)
     probed = Model(Probe(model.module, blocks_of(model.module)), model.name)
-    encoded = [text.encode(each, 5) for each in prompts]
+    encoded = [text.encode(each, 1 + soft_search.TOKENS) for each in prompts]
+    example = Call((embed(model.module, encoded[0]),))
+    sides = [
+        open_side(probed, each, example) if open_side else LocalSide(each, probed, example)
+        for each in map(probing, backends)
+    ]
 
-    def call(row: int) -> Call:
-        return Call((embed(model.module, encoded[row]),))
+    def both(embeddings: Tensor) -> Pair:
+        return [side.run(Call((embeddings,))) for side in sides]
 
-    sides = [open_side(probed, probing(backend), call(0)) for backend in backends]
-    margins = []
+    readings = []
     with progress.task("Scanning", len(prompts)) as advance:
-        for row, prompt in enumerate(prompts):
-            logits = sides[0].run(call(row))["logits"][0]
-            among = [logits, *([logits[choices]] if len(choices := text.choice_tokens(prompt)) > 1 else [])]
-            margins.append(min(float(-each.double().topk(2).values.diff()) for each in among))
+        for prompt, tokens in zip(prompts, encoded, strict=True):
+            readings.append(_reading(both(embed(model.module, tokens)), text.choice_tokens(prompt)))
             advance(1)
-
-    def both(asked: Call) -> list[trees.Leaves]:
-        return [side.run(asked) for side in sides]
-
-    closest = torch.tensor(margins).argsort()[:_PAIRED].tolist()
-    pairs = [both(call(row)) for row in closest]
     require_real(sides)
-    resolution = _resolution(torch.cat([pair[0]["logits"] for pair in pairs]))
-    ordinary = max(resolution, 1e-30, float(torch.tensor([*map(soft_search.logit_difference, pairs)]).median()))
-    guide, found, deadline = Probe(private_copy(model.module, torch.float32)), [], time.monotonic() + budget
-    starts = [call(row).args[0] for row in closest]
-    for place, each in enumerate(soft_search.fragile_inputs(guide, starts, soft_search.STEPS * (budget > 0))):
-        if (late := time.monotonic() > deadline) or place % 3 == 2:
-            found.append(both(Call((each.to(starts[0].dtype),))))
-        if late:
-            break
+    margins, differences, flipped = map(torch.tensor, zip(*readings, strict=True))
+    telling = dict.fromkeys([*margins.argsort()[:_CLOSEST].tolist(), int(differences.argmax())])
+    starts = [embed(model.module, encoded[row]) for row in telling]
+    pairs = [both(each) for each in starts]
+    logits = torch.cat([pair[0]["logits"] for pair in pairs])
+    resolution = _resolution(logits)
+    ordinary = max(resolution, 1e-30, float(differences.median()))
+    found, steps = soft_search.explore(Probe(private_copy(model.module, torch.float32)), starts, both, budget)
     require_real(sides)
     epsilon = max(floats.epsilon(each["logits"].dtype) for each in pairs[0])
     return [
-        near_ties.near_ties(torch.tensor(margins), ordinary, resolution),
+        near_ties.near_ties(margins, ordinary, resolution),
         amplification.amplification(pairs + found, epsilon),
-        soft_search.wide_split(found, ordinary),
+        soft_search.signal(found, ordinary, steps),
+        wide_splits.wide_splits(differences, margins, flipped, ordinary, logits),
     ]
+
+
+def _reading(pair: Pair, choices: Sequence[int]) -> tuple[float, float, bool]:
+    """One prompt's smallest margin, the backends' largest difference, and whether its token or its choice changes."""
+    logits = torch.cat([each["logits"].double() for each in pair])
+    among = [logits, logits[:, choices]] if len(choices) > 1 else [logits]
+    margin = min(float(-each[0].topk(2).values.diff()) for each in among)
+    return margin, soft_search.logit_difference(pair), any(each[0].argmax() != each[1].argmax() for each in among)
 
 
 def probing(backend: Backend) -> Backend:
