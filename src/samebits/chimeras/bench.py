@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from samebits.backends.lineup import Lineup
 from samebits.backends.side import Side
+from samebits.errors import CannotRun
 from samebits.inputs.call import Call
 
 
@@ -29,6 +32,11 @@ class Bench:
         side, self.current = self.sides[index], index
         copies = side.backend.options.get("batch")
         return side.run(call.take([0] * copies) if copies else call)
+
+    def require_numbers(self, scores: Tensor, sample: str) -> None:
+        """`scores` is (backends, classes). A search that starts from NaN finds nothing, whatever the backends do."""
+        if labels := [label for label, row in zip(self.labels, scores, strict=True) if row.isnan().any()]:
+            raise CannotRun(f"{labels[0]} gives NaN on {sample}, so it has no answer to split: run samebits compare.")
 
     def fallback(self) -> str | None:
         for label, side in zip(self.labels, self.sides, strict=True):

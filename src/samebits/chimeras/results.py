@@ -21,7 +21,10 @@ class Pockets:
 
     def __str__(self) -> str:
         shares = ", ".join(f"{rate.share:.1%} at {distance:,}" for distance, rate in self.conflicts.items())
-        return f"Pockets: of the points around the chimeras, the backends part on {shares} ULP."
+        return (
+            f"Pockets: of the points around the chimeras, the backends part on {shares} ULP. "
+            f"If you use sb.keyed_noise, give it ulps={self.noise_ulps} or more."
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return document("pockets", **plain(self), noise_ulps=self.noise_ulps)
@@ -69,10 +72,11 @@ class Search:
         if self.verdict:
             return f"{self.verdict.capitalize()}: {self.problem}"
         if self.chimeras:
+            size = f"{self.median_change:.3g}"
+            change = f"change of {size} words" if self.method == "words" else f"largest change of {size}"
             return (
                 f"Chimeras: valid inputs split {both} near {len(self.chimeras):,} of {self.searched:,} samples, "
-                f"with a median {'change' if self.method == 'words' else 'largest change'} of {self.median_change:.3g}"
-                f"{' words' * (self.method == 'words')}."
+                f"with a median {change}."
             )
         if not self.differed:
             return f"No chimera: {both} gave the same scores on every input tried near {self.searched:,} samples."

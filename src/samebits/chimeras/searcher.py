@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from samebits import floats, trees
 from samebits.backends.lineup import Lineup
@@ -57,7 +57,7 @@ class Searcher:
     ) -> Search:
         """`first` is the whole search's first sample, which the backends compile for."""
         start, chimeras, searched = time.monotonic(), [], 0
-        verdict: Any = None
+        verdict: Literal["fault", "inconclusive"] | None = None
         problem = measured = None
         try:
             arena = self._open(first)

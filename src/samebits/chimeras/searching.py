@@ -120,9 +120,7 @@ def search_lineup(
 
 
 def search_prompts(lineup: Lineup, prompts: list[Prompt], plan: Plan) -> Search:
-    if (plan.method, plan.target, plan.domain, plan.rule.kind) not in [
-        ("lattice", "nearest", Domain(), each) for each in ("auto", "argmax")
-    ]:
+    if (plan.method, plan.target, plan.domain) != ("lattice", "nearest", Domain()) or plan.rule.kind == "threshold":
         raise UsageError("The search over text has one method, target and domain: drop those settings.")
     text = text_of(lineup.model)
     for prompt in prompts:
@@ -178,9 +176,10 @@ def _hunt(arena: Arena, index: int, sample: Sample, source: Source, plan: Plan, 
     passes = plan.passes or (PASSES * math.comb(count, 2) ** 2 if method is lattice else math.inf)
     hunt = Hunt(arena, index, sample.name, Space(values, plan.domain, arena.model), (), rng, others, passes, deadline)
     scores = hunt.scores(hunt.space.start)
+    arena.require_numbers(torch.from_numpy(scores), sample.name)
     if hunt.splits(scores) and (chimera := hunt.confirm(hunt.space.start)):
         return chimera
-    if not np.array_equal(scores[0], again := hunt.scores(hunt.space.start, [0])[0], equal_nan=True):
+    if not np.array_equal(scores[0], again := hunt.scores(hunt.space.start, [0])[0]):
         _refuse_if_random(scores[0], again)
     hunt.classes = _classes(scores[0], sample.label, plan.target, count, rng)
     return next(filter(None, map(hunt.confirm, method(hunt))), None)
@@ -193,8 +192,8 @@ def _refuse_if_random(first: Point, second: Point) -> None:
 
 
 def _classes(scores: Point, label: Tensor | None, target: str, count: int, rng: np.random.Generator) -> list[int]:
-    ranked = np.argsort(-scores, kind="stable").tolist()
+    ranked: list[int] = np.argsort(-scores, kind="stable").tolist()
     if target == "nearest":
-        return ranked[:count]  # type: ignore[no-any-return]
+        return ranked[:count]
     own = int(label) if label is not None and label.numel() == 1 and 0 <= label < len(scores) else ranked[0]
     return [own, *rng.choice(np.delete(np.arange(len(scores)), own), count - 1, replace=False).tolist()]

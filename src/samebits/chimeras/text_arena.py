@@ -40,7 +40,8 @@ class TextArena(Bench):
         self._prefix: tuple[list[int], Any] = ([], None)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._guide.get_input_embeddings()(tokens.to(self.model.device))  # type: ignore[no-any-return]
+        vectors: Tensor = self._guide.get_input_embeddings()(tokens.to(self.model.device))
+        return vectors
 
     def _call(self, prompt: Prompt) -> Call:
         tokens = [self.text.encode(prompt)]

@@ -65,6 +65,7 @@ class WordSearch:
     def run(self) -> Chimera | None:
         arena, prompt = self._arena, self._original
         scores = arena.scores(prompt)
+        arena.require_numbers(scores, prompt.name)
         if len(set(arena.answers(prompt, scores))) > 1 and (
             found := arena.confirm(self._index, prompt, prompt.text, 0, 2)
         ):
@@ -80,7 +81,7 @@ class WordSearch:
         room = arena.text.context - len(tokens) - 1
         self._suffix = SUFFIX_WORDS if room >= SUFFIX_WORDS else 0
         fine = bool(arena.twins) and self._gap < _FINE_GAP and room >= SUFFIX_WORDS + 2 * TWIN_SLOTS
-        self._slot_count = TWIN_SLOTS * fine
+        self._slot_count = TWIN_SLOTS if fine else 0
         ending = (SEPARATOR + next(iter(arena.twins.values()), "")) * self._slot_count
         self._rebase(prompt.text.rstrip() + f" {filler}" * self._suffix + ending)
         while self._spans:
@@ -97,11 +98,8 @@ class WordSearch:
         rendered = model.render(replace(self._original, text=text))
         encoded = model.tokenise(rendered, return_offsets_mapping=True)
         shift = rendered.rfind(body) - text.index(body)
-        self._text, self._tokens, ends = (
-            text,
-            encoded["input_ids"],
-            [end - shift for _, end in encoded["offset_mapping"]],
-        )
+        self._text, self._tokens = text, encoded["input_ids"]
+        ends = [end - shift for _, end in encoded["offset_mapping"]]
 
         def spans(spellings: dict[int, str]) -> dict[int, tuple[int, int]]:
             found = {}
@@ -228,10 +226,10 @@ class WordSearch:
                 if found:
                     return found
         best, gain = candidates[order[0]], float(misses[order[0]]) / max(abs(self._margin), 1e-30)
-        # Close to the boundary, a small gain is not worth a new gradient.
         self._stalls += 1
         # A base whose twins cannot cancel its margin is worth less than a slightly worse one whose twins may.
         stuck = self._slots and self._stalls > _TWIN_ROUNDS and misses[order[0]] < _NEAR
+        # Close to the boundary, a small gain is not worth a new gradient.
         if stuck or gain < (0.5 if abs(self._margin) < _NEAR else 1):
             pair = self._options[leading.indices[order[0]]].tolist()
             if abs(self._margin) > _NEAR or set(pair) != set(self._pair):
