@@ -108,3 +108,11 @@ def test_bisection_finds_the_switches_that_help(wanted):
     found = _needed(range(20), lambda switches: wanted <= set(switches))
     assert list(found) == (list(wanted) if len(wanted) == 1 else list(range(max(wanted) + 1)))
     assert _needed(range(20), lambda switches: False) is None
+
+
+@pytest.mark.parametrize("backend", [needs("onnxruntime")])
+def test_a_file_exported_from_other_weights_is_named_as_the_cause(mlp, x, backend, tmp_path):
+    torch.onnx.export(mlp, (x,), tmp_path / "stale.onnx", verbose=False)
+    mlp[2].bias.data += 0.01
+    found = sb.locate(mlp, x, ["eager", f"{backend}:file={tmp_path / 'stale.onnx'}"])
+    assert (found.verdict, found.module, "the fault is in your file" in str(found)) == ("fault", None, True)

@@ -2,8 +2,6 @@
 
 import copy
 import itertools
-import statistics
-import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -19,9 +17,8 @@ from samebits.diagnosis.results import Fix, listed
 from samebits.diagnosis.stages import Remedy
 from samebits.diagnosis.trials import Outcome, OutOfTime, Part, Subject
 from samebits.errors import CannotRun, Crashed
-from samebits.inputs.call import Call
+from samebits.timing import best_seconds
 
-_SECONDS_OF_TIMING = 0.5
 _KEEP_EAGER = """for name in {names!r}:
     part = model.get_submodule(name)
     part.forward = torch.compiler.disable(part.forward)"""
@@ -61,21 +58,14 @@ def _trial(subject: Subject, part: Part, remedy: Remedy) -> Outcome:
     return edited.trial(part, remedy.options)
 
 
-def _seconds(side: Side, call: Call) -> float:
-    side.run(call)
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < _SECONDS_OF_TIMING:
-        start = time.perf_counter()
-        side.run(call)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
 def _cost(subject: Subject, fixed: Side) -> float | None:
     try:
-        return _seconds(fixed, subject.call) / _seconds(subject.open(subject.served, subject.call), subject.call)
+        unfixed = subject.open(subject.served, subject.call)
+        unfixed.run(subject.call)
+        with_fix, without = (best_seconds(partial(side.run, subject.call)) for side in (fixed, unfixed))
     except (CannotRun, Crashed, OutOfTime):
         return None
+    return with_fix / without
 
 
 def find_fix(subject: Subject, remedies: Sequence[Remedy], names: list[str], part: Part | None) -> Fix | None:

@@ -79,16 +79,15 @@ class Lead:
 
 def _common(paths: list[tuple[str, ...]]) -> str:
     """The innermost module that all the paths pass through."""
-    return [name for place, name in enumerate(paths[0]) if all(each[place : place + 1] == (name,) for each in paths)][
-        -1
-    ]
+    shared: list[str] = [names[0] for names in zip(*paths, strict=False) if len(set(names)) == 1]
+    return shared[-1]
 
 
 def leads(suspect: Subject, hints: list[Visit], whole_is_faulty: bool) -> Iterator[Lead]:
     """The likeliest first: what the profile hints at, then what a search from the top finds."""
     tried: list[list[Visit]] = []
-    for start in (hints, [suspect.root] * whole_is_faulty):
-        found = narrowing.faulty_visits(suspect, start) if start is hints else start
+    for from_the_top in (False, True) if whole_is_faulty else (False,):
+        found = [suspect.root] if from_the_top else narrowing.faulty_visits(suspect, hints)
         found = narrowing.smallest(suspect, found) if found else []
         kinds: dict[type, list[Visit]] = {}
         for visit in found:

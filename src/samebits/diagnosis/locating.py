@@ -12,6 +12,7 @@ from samebits.backends.backend import Backend, BackendLike
 from samebits.backends.eager import Eager
 from samebits.backends.exported import Exported
 from samebits.backends.lineup import Lineup, line_up
+from samebits.backends.options import FOR_PROMPTS
 from samebits.comparison.answers import AnswerLike, parse_answer
 from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs
 from samebits.comparison.prompted import Generation
@@ -33,6 +34,7 @@ from samebits.models.loading import ModelLike
 from samebits.models.onnx_graph.module import OnnxModule
 
 _UNFUSED = "eager:fastpath=off"
+_BATCHING = ("batch", *FOR_PROMPTS)
 _RECORDED = "a recording cannot be run in parts: run samebits locate on the machine that made it."
 
 
@@ -45,7 +47,7 @@ def locate(
     limit: int | None = None,
     seed: int = 0,
     new_tokens: int = defaults.NEW_TOKENS,
-    decode: int | str = 0,
+    decode: int | str = defaults.DECODE,
     budget: float | None = None,
     isolate: bool = False,
     timeout: float = defaults.TIMEOUT,
@@ -111,8 +113,21 @@ class _Search:
         if self._both_faulty:
             self.found.notes.append(f"Both backends are at fault. This is about {self._side.label}.")
         with self._step("the cause"):
+            self._note_batching()
             self._open(source)
             self._explain()
+
+    def _note_batching(self) -> None:
+        """Both backends get the same call, so what batching does to the outputs cannot show in any layer."""
+        first, second = self._backends
+        differing = {key for key in first.options | second.options if first.options.get(key) != second.options.get(key)}
+        batching = " and ".join(f"{key}=" for key in _BATCHING if key in differing)
+        if not batching or self._side.fault:
+            return
+        advice = "samebits compare --sweep measures each serving condition."
+        if first.runner is second.runner and differing.issubset(_BATCHING):
+            raise CannotRun(f"the backends differ only in {batching}, which is not traced to layers: {advice}")
+        self.found.notes.append(f"The effect of {batching} is not traced to layers: {advice}")
 
     def _subject(self, backend: Backend, call: Call) -> Subject:
         return Subject(backend, self._model, call, self._lab)
@@ -130,16 +145,23 @@ class _Search:
             if issubclass(each.runner, Exported) and "file" in each.options:
                 self.found.notes.append(f"A file cannot be run in parts, so a fresh export stands for {each.label}.")
         calls, outcome = source.calls_with(self.found.sample, backend.options), Outcome()
-        # A compiler makes shapes dynamic once they vary, and the fault may need that.
-        dynamic = [{"dynamic": True}] * ("dynamic" in backend.runner.accepts and "dynamic" not in backend.options)
-        for call, more in [(each, {}) for each in calls] + [(calls[-1], each) for each in dynamic]:
-            self._call, self._suspect = call, self._subject(replace(backend, options=backend.options | more), call)
+        attempts = [(call, backend) for call in calls]
+        if "dynamic" in backend.runner.accepts and "dynamic" not in backend.options:
+            # A compiler makes shapes dynamic once they vary, and the fault may need that.
+            attempts.append((calls[-1], replace(backend, options=backend.options | {"dynamic": True})))
+        for call, attempt in attempts:
+            self._call, self._suspect = call, self._subject(attempt, call)
             known = source.is_only(call) and "file" not in backend.options
             if known or self._lowered or not self._side.fault:
                 return
             if (outcome := self._suspect.trial(self._suspect.whole)).fault:
                 return
-        reason = outcome.doubt or "it needs your file, earlier calls or a KV cache."
+        if "file" in backend.options and not outcome.doubt:
+            raise CannotRun(
+                "a fresh export is sound on that call, so the fault is in your file: "
+                "export it again, from these weights and in eval mode."
+            )
+        reason = outcome.doubt or "it needs earlier calls or a KV cache."
         raise CannotRun(f"the fault does not show in one plain call of the model: {reason}")
 
     def _explain(self) -> None:

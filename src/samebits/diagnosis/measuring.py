@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 
 from samebits.backends.backend import BackendLike
 from samebits.backends.lineup import line_up
+from samebits.backends.pairing import two_backends
 from samebits.comparison.comparing import DEFAULT_BACKENDS
 from samebits.diagnosis.choosing import prompts_call
 from samebits.diagnosis.patching import patch
@@ -22,13 +23,13 @@ def measured(
     model: ModelLike, inputs: object, on: Iterable[BackendLike], layers: Sequence[str] | None = None, seed: int = 0
 ) -> Iterator[Measurement]:
     """One watched run of each backend, from which both a profile and a patching can be made."""
-    with line_up(model, on, seed=seed) as lineup, closing(Lab(seed)) as lab:
+    with line_up(model, two_backends(on, "A profile"), seed=seed) as lineup, closing(Lab(seed)) as lab:
         if are_prompts(inputs):
             calls = [prompts_call(lineup.model, read_prompts(inputs, None), lineup.backends[-1].options)]
         else:
             calls = list(itertools.islice(lineup.calls(inputs, None)[0], 2))
-        if len(calls) > 1 or len(lineup.backends) > 2 or any("file" in each.options for each in lineup.backends):
-            raise UsageError("A profile takes one call and two backends without file=: give those.")
+        if len(calls) > 1 or any("file" in each.options for each in lineup.backends):
+            raise UsageError("A profile takes one call, and backends without file=: give those.")
         lineup.check_input(calls[0])
         first, second = (Subject(each, lineup.model, calls[0], lab) for each in lineup.backends)
         yield measure(first, second, [layers] if isinstance(layers, str) else layers)

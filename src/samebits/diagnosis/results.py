@@ -14,7 +14,8 @@ def module_title(name: str) -> str:
 
 
 def listed(names: list[str]) -> str:
-    return ", ".join(map(module_title, names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
+    first = ", ".join(map(module_title, names[:3]))
+    return f"{first} and {len(names) - 3} more" if len(names) > 3 else first
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class Line:
     code: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.number}" + f": {self.code}" * bool(self.code)
+        place = f"{self.file}:{self.number}"
+        return f"{place}: {self.code}" if self.code else place
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,9 @@ class Operator:
     name: str
     module: str
     line: Line | None
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.line}" if self.line else self.name
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,7 @@ class Culprit:
         if others:
             inside = all(each.startswith(f"{self.module}.".lstrip(".")) for each in self.fused_with)
             text += f" (where {others} meet)" if inside else f" (together with {others})"
-        return text + f" (and also {listed(self.also)})" * bool(self.also)
+        return f"{text} (and also {listed(self.also)})" if self.also else text
 
 
 @dataclass(frozen=True)
@@ -204,7 +209,7 @@ class Location:
     @property
     def details(self) -> list[str]:
         lines = [f"Alone, it has {self.culprit.fault.message}."] if self.culprit else []
-        lines += [f"Operator: {each.name}" + f" at {each.line}" * bool(each.line) for each in self.operators]
+        lines += [f"Operator: {each}" for each in self.operators]
         if self.stage:
             lines.append(f"Stage: {self.stage.name}. {self.stage.detail}")
         if self.fix:

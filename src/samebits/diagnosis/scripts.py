@@ -126,7 +126,8 @@ def _backend(subject: Subject, part: Part, imports: set[str]) -> str:
             "dynamo=False" if options.get("exporter") == "torchscript" else f"optimize={options.get('optimize', True)}"
         )
         more = f", disabled_optimizers={list(options['without'])}" if "without" in options else ""
-        more += ', providers=["CUDAExecutionProvider"]' * (options.get("device", torch.device("cpu")).type == "cuda")
+        if "device" in options and options["device"].type == "cuda":
+            more += ', providers=["CUDAExecutionProvider"]'
         return prefix + _ONNX.format(model=model, export=export, level=LEVELS[options.get("opt", "all")], more=more)
     if subject.runner is OpenVino and "via" not in options:
         imports.add("import sys")

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 from samebits import floats
 from samebits.backends.compiled import Inductor
+from samebits.backends.cudagraphs import CudaGraphs
 from samebits.backends.onnxruntime import LEVELS, OnnxRuntime
 from samebits.backends.openvino import OpenVino
 from samebits.backends.options import Options
@@ -103,7 +105,7 @@ def _compiled(subject: Subject, trial: Trial) -> Finding:
         if not outcome.fault:
             return Stage("torch.compile", f"Its stages could not be told apart: {outcome.doubt}"), []
         earliest = stage
-    if earliest or subject.runner.compiler != "inductor":  # type: ignore[attr-defined]
+    if earliest or issubclass(subject.runner, CudaGraphs):
         return earliest or Stage("CUDA graphs", "The same graph is sound when it is not replayed."), []
 
     def config(switches: Sequence[tuple[str, Any]]) -> dict[str, Any]:
@@ -128,10 +130,8 @@ def _compiled(subject: Subject, trial: Trial) -> Finding:
 def _onnxruntime(subject: Subject, trial: Trial) -> Finding:
     if trial({"opt": "off"}).clean:
         if names := _needed(_OPTIMISERS, lambda names: trial({"without": tuple(names)}).clean):
-            setting, lines = (
-                ", ".join(names),
-                f'session = onnxruntime.InferenceSession("model.onnx", disabled_optimizers={names!r})',
-            )
+            setting = ", ".join(names)
+            lines = f'session = onnxruntime.InferenceSession("model.onnx", disabled_optimizers={names!r})'
             remedy = Remedy(f"switch off {setting}", lines, {"without": tuple(names)})
         else:
             level = next((each for each in ("extended", "basic") if trial({"opt": each}).clean), "off")
@@ -177,13 +177,13 @@ def _eager(subject: Subject, trial: Trial) -> Finding:
 
 def find_stage(subject: Subject, part: Part) -> Finding:
     """`part` shows the fault. Each remedy is tried on it before it is tried on the whole model."""
-    finders = ((Inductor, _compiled), (OnnxRuntime, _onnxruntime), (OpenVino, _openvino))
-    finder = next(
-        (each for kind, each in finders if issubclass(subject.runner, kind)), _eager if subject.is_eager else None
-    )
-    if finder is None:
-        return Stage(subject.label, "This backend has no stages that can be switched off."), []
-    return finder(subject, lambda options: subject.trial(part, options))
+    trial = partial(subject.trial, part)
+    for kind, finder in ((Inductor, _compiled), (OnnxRuntime, _onnxruntime), (OpenVino, _openvino)):
+        if issubclass(subject.runner, kind):
+            return finder(subject, trial)
+    if subject.is_eager:
+        return _eager(subject, trial)
+    return Stage(subject.label, "This backend has no stages that can be switched off."), []
 
 
 def lowered_precision(subject: Subject, lowered: str) -> Finding:

@@ -118,8 +118,10 @@ class Tape(TorchFunctionMode):
         # Fragments run side by side, and none may see what another writes in place.
         own = {name: each if isinstance(each, nn.Parameter) else _copy(each) for name, each in given.items()}
         for name in sorted(given.keys() - inputs):
-            keep = module.register_parameter if isinstance(own[name], nn.Parameter) else module.register_buffer
-            keep(name.removeprefix("self."), own[name])  # type: ignore[arg-type]
+            if isinstance(weight := own[name], nn.Parameter):
+                module.register_parameter(name.removeprefix("self."), weight)
+            else:
+                module.register_buffer(name.removeprefix("self."), weight)
         return Part(module, Call(tuple(own[name] for name in inputs)))
 
 

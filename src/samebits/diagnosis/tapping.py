@@ -63,7 +63,9 @@ def tapped(module: nn.Module, tap: Tap, names: Collection[str] | None = None) ->
         # A parametrisation runs whenever its weight is read, and an exporter reads weights outside the model too.
         plain = "forward" not in vars(part) and "parametrizations" not in name.split(".")
         if (names is None or name in names) and plain and not isinstance(part, torch.jit.ScriptModule):
-            part.__class__ = kinds.get(type(part)) or kinds.setdefault(type(part), _tapping(type(part)))
+            if type(part) not in kinds:
+                kinds[type(part)] = _tapping(type(part))
+            part.__class__ = kinds[type(part)]
             vars(part).update(samebits_tap=tap, samebits_name=name)
     return twin
 
@@ -76,4 +78,5 @@ def _tapping(kind: Any) -> type:
         return self.samebits_tap.visit(self.samebits_name, self, plain, args, kwargs)
 
     members = {"forward": forward, "__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    return type(kind)(kind.__name__, (kind,), members)  # type: ignore[no-any-return]
+    subclass: type = type(kind)(kind.__name__, (kind,), members)
+    return subclass
