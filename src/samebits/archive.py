@@ -121,7 +121,8 @@ class Reader:
     def parse(self, kind: type[T], content: Any) -> T:
         """The inverse of `plain`, for a dataclass. Keys that it does not know are a later release's, and pass."""
         with self.reading():
-            return _typed(kind, content)  # type: ignore[no-any-return]
+            parsed: T = _typed(kind, content)
+        return parsed
 
 
 _hints = cache(get_type_hints)

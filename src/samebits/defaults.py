@@ -11,4 +11,4 @@ ATTACK_BUDGET = 20.0
 HARDEN_LIMIT = 256
 SCAN_BUDGET = 60.0
 PROBES = 32
-FAIL_ON = "fault,flips,nan,suspicious"
+FAIL_ON = ("fault", "flips", "nan", "suspicious")

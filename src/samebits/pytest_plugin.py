@@ -23,12 +23,15 @@ class Checker:
         self._settings = {key: each for key, each in settings.items() if key not in _ONLY_FOR_COMMANDS}
         self._forced: dict[str, Any] = {"on": on} if on else {}
 
-    def compare(self, model: Any, inputs: object = None, **options: Any) -> "Comparison":
-        return sb.compare(model, inputs, **self._settings | options | self._forced)
+    def _options(self, on: Any, options: dict[str, Any]) -> dict[str, Any]:
+        return self._settings | options | ({} if on is None else {"on": on}) | self._forced
 
-    def assert_same(self, model: Any, inputs: object = None, **options: Any) -> "Comparison":
+    def compare(self, model: Any, inputs: object = None, on: Any = None, **options: Any) -> "Comparison":
+        return sb.compare(model, inputs, **self._options(on, options))
+
+    def assert_same(self, model: Any, inputs: object = None, on: Any = None, **options: Any) -> "Comparison":
         __tracebackhide__ = True
-        return sb.assert_same(model, inputs, **self._settings | options | self._forced)
+        return sb.assert_same(model, inputs, **self._options(on, options))
 
     __call__ = assert_same
 

@@ -45,5 +45,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
             raise UsageError(f"{key} in [tool.samebits] of {file} cannot be {value!r:.60}: write {kinds}.")
         if (parameter := name.replace("-", "_")) in settings:
             raise UsageError(f"[tool.samebits] in {file} sets {name} twice: keep one.")
-        settings[parameter] = ",".join(value) if name == "fail-on" and isinstance(value, list) else value
+        if name == "fail-on" and isinstance(value, list):
+            value = ",".join(value or ["none"])
+        settings[parameter] = value
     return settings

@@ -56,7 +56,13 @@ def test_chimeras_fail_a_search_and_are_only_noted_in_an_audit(classifier, image
     assert written(audit, tmp_path)[1] == {"chimeras": "note"}
     assert written(audit, tmp_path, ["chimeras"])[1] == written(audit.searches[0], tmp_path)[1] == {"chimeras": "error"}
     skipped = sb.audit(classifier, images[:2], ON, budget=0)
-    assert [written(skipped, tmp_path, each)[0]["chimeras"] for each in (None, ["chimeras"])] == ["skipped", "error"]
+    assert [written(skipped, tmp_path, each)[0].get("chimeras") for each in (None, ["chimeras"])] == [None, "error"]
+    assert written(skipped, tmp_path)[0]["skipped"] == "skipped"
+
+
+def test_a_misspelt_finding_does_not_turn_a_failure_into_a_note(mlp, x, tmp_path):
+    with pytest.raises(sb.UsageError, match="no finding 'faults'"):
+        sb.write_junit(against(mlp, x, lambda x: -mlp(x)), tmp_path / "r.xml", ["faults"])
 
 
 def test_names_stay_text(mlp, x, tmp_path):
@@ -121,6 +127,7 @@ def test_the_fixture_takes_the_settings_as_defaults(mlp, x):
         2,
         3,
     )
+    assert checker(mlp, x, ["eager", "eager"]).verdict == "identical"
 
 
 def test_the_pytest_plugin_on_the_documented_tests(pytester, chimeras):

@@ -135,6 +135,22 @@ def test_the_sweep_ranks_precision_first(llama, prompts):
     assert {each.name.partition("=")[0] for each in result.conditions} >= {"batch", "neighbours", "padding", "cache"}
 
 
+def test_the_sweep_tries_no_condition_that_would_change_nothing(llama, prompts):
+    result = sb.sweep(llama, prompts, "eager:batch=1,threads=1", limit=3, new_tokens=1, decode=0)
+    tried = {each.name: each.pair.first.evidence.details["batch sizes"] for each in result.conditions}
+    assert [tried[name] for name in ("batch=1", "padding=right", "neighbours=noise", "threads=2")] == [*"3331"]
+    assert len(sb.sweep(llama, prompts, limit=1, new_tokens=1, decode=0).skipped) == 3
+
+
+def test_locate_does_not_pass_a_fault_that_only_decoding_has(llama, prompts):
+    def served(**given):
+        output = llama.module(**given)
+        output.logits += given["input_ids"].shape[1] == 1
+        return output
+
+    assert sb.locate(llama, prompts[:2], ["eager", sb.Backend.from_callable(served)], new_tokens=2).verdict == "fault"
+
+
 def test_a_serving_condition_that_would_do_nothing_is_refused(mlp, x):
     for option in ("padding=left", "attention=eager"):
         with pytest.raises(sb.UsageError, match=option[:-5]):

@@ -1,5 +1,5 @@
 import copy
-from dataclasses import replace
+import time
 
 import pytest
 
@@ -18,12 +18,13 @@ def test_a_faulty_backend_does_not_stop_the_search_on_another(classifier, images
     wrong = sb.Backend.from_callable(lambda x: -classifier(x), "wrong")
     result = sb.audit(classifier, images[:4], ["eager", wrong, "openblas"])
     assert (result.verdict, len(result.chimeras)) == ("fault", 4)
-    assert "search on wrong" in result.skipped[0]
+    assert any("search on wrong" in each for each in result.skipped)
 
 
 def test_a_model_without_classes_is_compared_and_not_searched(x):
     result = sb.audit(lambda x: (x @ x.T).sum(1), x, ["eager", "eager"])
-    assert (result.verdict, "class scores" in result.skipped[0]) == ("identical", True)
+    assert result.verdict == "identical"
+    assert ("the scan, which needs" in result.skipped[0], "class scores" in result.skipped[1]) == (True, True)
 
 
 def test_a_fault_is_located_within_the_budget_or_listed_as_skipped(mlp, x):
@@ -33,7 +34,7 @@ def test_a_fault_is_located_within_the_budget_or_listed_as_skipped(mlp, x):
     result = sb.audit(mlp, iter([x]), on)
     assert (result.to_dict()["module"], result.location.confirmed, "Located in 2" in str(result)) == ("2", True, True)
     result = sb.audit(mlp, x, on, budget=0)
-    assert (result.module, result.skipped[-1]) == (None, "in locate, the cause, as the time budget ran out.")
+    assert (result.module, result.skipped[0]) == (None, "in locate, the cause, as the time budget ran out.")
 
 
 def test_without_a_finding_nothing_is_located(mlp, x):
@@ -45,8 +46,9 @@ def test_one_searchs_compile_time_is_not_charged_to_the_next(classifier, images,
 
     def slow_to_compile(*arguments):
         budgets.append(arguments[-1].budget)
-        return replace(search_inputs(*arguments), seconds=1000.0)
+        time.sleep(1)
+        return search_inputs(*arguments)
 
-    monkeypatch.setattr("samebits.workflows.auditing.search_inputs", slow_to_compile)
-    result = sb.audit(classifier, images[:1], ["eager", "openblas", "openblas"], budget=60)
-    assert (budgets, len(result.searches)) == (pytest.approx([30, 30], abs=0.1), 2)
+    monkeypatch.setattr("samebits.workflows.audit_steps.search_inputs", slow_to_compile)
+    result = sb.audit(classifier, images[:1], ["eager", "openblas", "openblas"], budget=1)
+    assert (budgets, len(result.searches)) == (pytest.approx([0.5, 0.5]), 2)

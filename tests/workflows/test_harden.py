@@ -81,3 +81,17 @@ def test_weights_that_put_a_sample_on_the_boundary_fail_an_audit_and_a_scan(mlp)
 def test_ties_between_dead_outputs_are_not_suspicious(mlp):
     model = nn.Sequential(mlp, nn.Hardtanh(-1, 0.2)).eval()
     assert not sb.scan(model, torch.randn(200, 64), ON).suspicious
+
+
+def test_the_lines_for_a_callable_backend_run(mlp, x):
+    on = ["eager", sb.Backend.from_callable(lambda x: torch.cat([mlp(each) for each in x.split(1)]), "openblas")]
+    result = sb.harden(mlp, x, on, defences=["guard", "supervisor"], budget=0.1, search_samples=1)
+    for trial in result.trials:
+        exec(trial.lines, scope := {"sb": sb, "model": mlp, "inputs": x, "on": on})
+        assert "serve=on[1]" in trial.lines and torch.equal(scope["served"](x).argmax(1), mlp(x).argmax(1))
+
+
+@pytest.mark.parametrize("check", [sb.harden, sb.scan])
+def test_a_third_backend_is_refused_before_the_model_loads(check, x):
+    with pytest.raises(sb.UsageError, match="takes two backends"):
+        check("absent.py:model", x, ["eager"] * 3)

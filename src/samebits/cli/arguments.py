@@ -31,7 +31,15 @@ Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Write a sel
 Out = Annotated[Path, Option("--out", "-o", metavar="FOLDER", help="Where to save chimeras.")]
 Junit = Annotated[Path | None, Option("--junit", metavar="FILE", help="Write JUnit XML.")]
 Sarif = Annotated[Path | None, Option("--sarif", metavar="FILE", help="Write SARIF 2.1.0.")]
-FailOn = Annotated[str, Option(help="Findings that give exit code 1; also: chimeras.")]
+FailOn = Annotated[
+    str | None,
+    Option(
+        metavar="FINDINGS",
+        help="Findings that give exit code 1, with commas: fault, flips, nan, suspicious and chimeras, or none. "
+        "Default: all but chimeras.",
+    ),
+]
+SearchSamples = Annotated[int, Option(min=1, metavar="N", help="Search near the first N samples.")]
 MaxFlipRate = Annotated[float, Option(metavar="SHARE", help="Allow this share of changed answers: 0.01 is 1%.")]
 Ray = Annotated[str | None, Option(metavar="ADDRESS|local", help="Share the work out over a Ray cluster.")]
 Resume = Annotated[Path | None, Option(metavar="FOLDER", help="Keep finished work here, and go on from it.")]

@@ -7,6 +7,7 @@ from typer import Option
 import samebits as sb
 from samebits import defaults
 from samebits.cli import arguments as arg
+from samebits.cli.running import Destinations, running
 
 
 def harden(
@@ -17,9 +18,7 @@ def harden(
     budget: Annotated[
         float, Option(metavar="SECONDS", help="Time for the attack on each defence.")
     ] = defaults.ATTACK_BUDGET,
-    search_samples: Annotated[
-        int, Option(min=1, metavar="N", help="Attack the first N samples.")
-    ] = defaults.SEARCH_SAMPLES,
+    search_samples: arg.SearchSamples = defaults.SEARCH_SAMPLES,
     answer: arg.Answer = "auto",
     limit: arg.Limit = defaults.HARDEN_LIMIT,
     seed: arg.Seed = 0,
@@ -27,10 +26,7 @@ def harden(
     html: arg.Html = None,
 ) -> None:
     """Try the fixes; show what each leaves and costs."""
-    from samebits.cli.output import Output
-
-    output = Output(json, html, None, arg.reads(model, inputs, on))
-    with output.working():
+    with running(Destinations(json, html), arg.reads(model, inputs, on)) as output:
         result = sb.harden(
             model,
             inputs,
@@ -42,8 +38,8 @@ def harden(
             budget=budget,
             search_samples=search_samples,
         )
-    output.hardening(result)
-    output.finish(result)
+        output.hardening(result)
+        output.finish(result)
 
 
 def scan(
@@ -63,10 +59,7 @@ def scan(
     html: arg.Html = None,
 ) -> None:
     """Were these weights shaped to exploit the difference?"""
-    from samebits.cli.output import Output
-
-    output = Output(json, html, None, [*arg.reads(model, inputs, on), *arg.reads(base, None)])
-    with output.working():
+    with running(Destinations(json, html), [*arg.reads(model, inputs, on), *arg.reads(base, None)]) as output:
         result = sb.scan(model, inputs, on, base=base, answer=answer, limit=limit, seed=seed, budget=budget)
-    output.scan(result)
-    output.finish(result)
+        output.scan(result)
+        output.finish(result)

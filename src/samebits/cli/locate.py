@@ -8,6 +8,7 @@ import typer
 import samebits as sb
 from samebits import defaults
 from samebits.cli import arguments as arg
+from samebits.cli.running import Destinations, running
 
 
 def locate(
@@ -21,7 +22,7 @@ def locate(
         float | None, typer.Option(min=0, metavar="SECONDS", help="Time to spend after the verdict.")
     ] = None,
     new_tokens: arg.NewTokens = defaults.NEW_TOKENS,
-    decode: arg.Decode = "0",
+    decode: arg.Decode = str(defaults.DECODE),
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
@@ -30,13 +31,10 @@ def locate(
     html: arg.Html = None,
 ) -> None:
     """Which layer, operator or compiler pass is the cause?"""
-    from samebits.cli.output import Output
-
-    output = Output(json, html, None, arg.reads(model, inputs, on), script)
     shared = arg.shared(answer, new_tokens, decode, seed, timeout)
-    with output.working():
+    with running(Destinations(json, html, script=script), arg.reads(model, inputs, on)) as output:
         result = sb.locate(model, inputs, on, limit=limit, budget=budget, on_verdict=output.comparison, **shared)
-    output.location(result)
-    output.skipped(result.skipped)
-    output.save_script(result)
-    output.finish(result)
+        output.location(result)
+        output.skipped(result.skipped)
+        output.save_script(result)
+        output.finish(result)

@@ -1,20 +1,21 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` does not wait for PyTorch."""
+"""The program. A command imports what it needs when it runs, so that `--help` does not wait for PyTorch."""
 
 import io
 import logging
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 import samebits as sb
-from samebits import defaults
 from samebits.cli import arguments as arg
+from samebits.cli.check import audit, compare
 from samebits.cli.defend import harden, scan
 from samebits.cli.locate import locate
 from samebits.cli.record import record
+from samebits.cli.running import Destinations, running
+from samebits.cli.search import search
 from samebits.cli.study import app as study
 from samebits.errors import SamebitsError, brief, printable
 from samebits.settings import read_settings
@@ -45,185 +46,25 @@ def _apply_settings(context: typer.Context) -> None:
 @app.command()
 def demo(json: arg.Json = None, html: arg.Html = None, seed: arg.Seed = 0) -> None:
     """Audit a small built-in model on two linear algebra libraries, offline."""
-    from samebits import demo as built_in
-    from samebits.cli.output import Output
+    with running(Destinations(json, html), fail_on="fault") as output:
+        from samebits.demo import IMAGES, classifier
 
-    output = Output(json, html)
-    has_mkl = any(each.name == "mkl" and not each.missing for each in sb.list_backends())
-    on = ["mkl" if has_mkl else "eager", "openblas"]
-    result = sb.audit(built_in.classifier(), built_in.IMAGES, on, seed=seed, budget=15, on_verdict=output.comparison)
-    output.rest_of_audit(result)
-    output.finish(result, ["fault"])
+        has_mkl = any(each.name == "mkl" and not each.missing for each in sb.list_backends())
+        on = ["mkl" if has_mkl else "eager", "openblas"]
+        result = sb.audit(classifier(), IMAGES, on, seed=seed, budget=15, on_verdict=output.comparison)
+        output.rest_of_audit(result)
+        output.finish(result)
 
 
 @app.command()
 def backends() -> None:
     """List what runs on this machine, and how to get the rest."""
-    from samebits.reports.terminal import Terminal
-
-    Terminal().backends(sb.list_backends())
-
-
-@app.command()
-def audit(
-    model: arg.Model,
-    inputs: arg.Inputs,
-    on: arg.On,
-    budget: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="Time to spend after the verdict.")
-    ] = defaults.BUDGET,
-    search_samples: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Search near the first N samples.")
-    ] = defaults.SEARCH_SAMPLES,
-    fail_on: arg.FailOn = defaults.FAIL_ON,
-    max_flip_rate: arg.MaxFlipRate = 0.0,
-    out: arg.Out = Path("chimeras"),
-    new_tokens: arg.NewTokens = defaults.NEW_TOKENS,
-    decode: arg.Decode = str(defaults.DECODE),
-    sweep: arg.Sweep = False,
-    answer: arg.Answer = "auto",
-    limit: arg.Limit = None,
-    seed: arg.Seed = 0,
-    timeout: arg.Timeout = defaults.TIMEOUT,
-    json: arg.Json = None,
-    html: arg.Html = None,
-    junit: arg.Junit = None,
-    sarif: arg.Sarif = None,
-) -> None:
-    """Compare, locate, scan, search and advise, in one report."""
-    from samebits.cli.output import Output, parse_findings
-
-    output = Output(json, html, out, arg.reads(model, inputs, on), junit=junit, sarif=sarif)
-    failing = parse_findings(fail_on)
-    shared = arg.shared(answer, new_tokens, decode, seed, timeout)
-    with output.working():
-        loaded = sb.load_model(model) if sweep else model
-        result = sb.audit(
-            loaded,
-            inputs,
-            on,
-            limit=limit,
-            max_flip_rate=max_flip_rate,
-            budget=budget,
-            search_samples=search_samples,
-            on_verdict=output.comparison,
-            **shared,
-        )
-        swept = sb.sweep(loaded, inputs, on, limit=limit, **shared) if sweep else None
-    output.rest_of_audit(result)
-    output.save(result.chimeras)
-    output.finish(result, failing, swept)
+    with running(Destinations()) as output:
+        output.backends(sb.list_backends())
 
 
-@app.command()
-def compare(
-    on: arg.On,
-    model: arg.ModelUnlessRecorded = None,
-    inputs: arg.InputsUnlessRecorded = None,
-    fail_on: arg.FailOn = defaults.FAIL_ON,
-    max_flip_rate: arg.MaxFlipRate = 0.0,
-    out: Annotated[Path | None, typer.Option("--out", "-o", metavar="FOLDER", help="Save probes that split.")] = None,
-    ray: arg.Ray = None,
-    resume: arg.Resume = None,
-    new_tokens: arg.NewTokens = defaults.NEW_TOKENS,
-    decode: arg.Decode = str(defaults.DECODE),
-    sweep: arg.Sweep = False,
-    answer: arg.Answer = "auto",
-    limit: arg.Limit = None,
-    seed: arg.Seed = 0,
-    timeout: arg.Timeout = defaults.TIMEOUT,
-    json: arg.Json = None,
-    html: arg.Html = None,
-    junit: arg.Junit = None,
-    sarif: arg.Sarif = None,
-) -> None:
-    """Do the outputs agree, and if not, is it rounding?"""
-    from samebits.cli.output import Output, parse_findings
-
-    if sweep and not (model and inputs):
-        raise sb.UsageError("A sweep runs the model: name MODEL and INPUTS.")
-    output = Output(json, html, out, arg.reads(model, inputs, on), junit=junit, sarif=sarif)
-    failing = parse_findings(fail_on)
-    shared = arg.shared(answer, new_tokens, decode, seed, timeout)
-    with output.working():
-        loaded = sb.load_model(model) if sweep and model else None
-        result = sb.compare(
-            loaded or model, inputs, on, limit=limit, max_flip_rate=max_flip_rate, ray=ray, resume=resume, **shared
-        )
-        output.comparison(result)
-        swept = sb.sweep(loaded, inputs, on, limit=limit, **shared) if loaded else None
-    output.save(result.chimeras)
-    output.finish(result, failing, swept)
-
-
-@app.command()
-def search(
-    model: arg.Model,
-    inputs: arg.Inputs,
-    on: arg.On,
-    method: Annotated[str, typer.Option(help="lattice, or one of the paper's: see docs/search.md.")] = "lattice",
-    target: Annotated[str, typer.Option(help="nearest (the runner-up class) or random.")] = "nearest",
-    max_change: Annotated[float | None, typer.Option(help="The most that a pixel or feature may change.")] = None,
-    step: Annotated[
-        str | None, typer.Option(help="The grid of each feature: one number, or a list with commas.")
-    ] = None,
-    low: Annotated[str | None, typer.Option(help="The lowest valid value of each feature, likewise.")] = None,
-    high: Annotated[str | None, typer.Option(help="The highest valid value of each feature, likewise.")] = None,
-    passes: Annotated[int | None, typer.Option(min=1, metavar="N", help="The most passes for one sample.")] = None,
-    budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Stop after this long.")] = None,
-    pockets: Annotated[int, typer.Option(min=0, metavar="N", help="Measure the pockets around N chimeras.")] = 0,
-    out: arg.Out = Path("chimeras"),
-    ray: arg.Ray = None,
-    resume: arg.Resume = None,
-    answer: arg.Answer = "auto",
-    limit: arg.Limit = None,
-    seed: arg.Seed = 0,
-    timeout: arg.Timeout = defaults.TIMEOUT,
-    json: arg.Json = None,
-    html: arg.Html = None,
-    junit: arg.Junit = None,
-    sarif: arg.Sarif = None,
-) -> None:
-    """Find valid inputs on which the answers differ."""
-    from samebits.cli.output import Output
-
-    output = Output(json, html, out, arg.reads(model, inputs, on), junit=junit, sarif=sarif)
-    domain = sb.Domain(_numbers(step), _numbers(low), _numbers(high), max_change)
-    with output.working():
-        result = sb.search(
-            model,
-            inputs,
-            on,
-            method=method,
-            target=target,
-            seed=seed,
-            domain=domain,
-            answer=answer,
-            limit=limit,
-            passes=passes,
-            budget=budget,
-            pockets=pockets,
-            isolate=True,
-            timeout=timeout,
-            ray=ray,
-            resume=resume,
-        )
-    output.search(result)
-    output.save(result.chimeras)
-    output.finish(result)
-
-
-app.command()(locate)
-app.command()(harden)
-app.command()(scan)
-app.command()(record)
-
-
-def _numbers(text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(each) for each in text.split(",")]
-    except ValueError:
-        raise sb.UsageError(f"{text!r} is not a list of numbers: write it like 0.5,1,1.") from None
+for command in (audit, compare, search, locate, harden, scan, record):
+    app.command()(command)
 
 
 def main() -> None:

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Option
 
 import samebits as sb
 from samebits import defaults
 from samebits.cli import arguments as arg
-from samebits.files import check_destinations
+from samebits.cli.running import Destinations, running
 
 
 def record(
@@ -31,23 +30,16 @@ def record(
     json: arg.Json = None,
 ) -> None:
     """Save a run. Elsewhere, compare with --on recorded:file=FILE."""
-    from samebits.cli.output import Output
-
-    check_destinations([out, json], arg.reads(model, inputs, on))
-    output = Output(None, None)
-    with output.working():
+    with running(Destinations(json, recording=out), arg.reads(model, inputs, on)) as output:
         result = sb.record(
             model,
             inputs,
             on,
             out,
-            probes=probe_samples * probes,
+            probes=probe_samples if probes else 0,
             reference=reference,
             limit=limit,
             **arg.shared(answer, new_tokens, decode, seed, timeout),
         )
-    for line in str(result).split("\n"):
-        output.line(line)
-    if json:
-        sb.write_json(result, json)
-    raise typer.Exit(2 if result.verdict == "inconclusive" else int(bool(result.findings)))
+        output.record(result)
+        output.finish(result)

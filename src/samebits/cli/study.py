@@ -1,12 +1,14 @@
 """`samebits study`: the papers' experiments."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from samebits.cli import arguments as arg
+from samebits.cli.running import Destinations, running
+from samebits.errors import UsageError
 
 app = typer.Typer(help="Repeat a paper's experiments.", no_args_is_help=True, rich_markup_mode=None)
 Folder = Annotated[Path, Option("--out", "-o", help="Finished work is kept here. Run again to resume.")]
@@ -32,18 +34,12 @@ def chimeras(
     json: arg.Json = None,
 ) -> None:
     """Möller et al., "Adversarial Inputs for Linear Algebra Backends"."""
-    from samebits.cli.output import Output
-    from samebits.reports.writing import write_json
-    from samebits.studies.chimera_study import study_chimeras
-    from samebits.studies.subjects import Data
+    with running(Destinations(json)) as output:
+        from samebits.studies.chimera_study import study_chimeras
+        from samebits.studies.subjects import Data
 
-    output, data = Output(json, None), Data(fashion, cifar, imagenet, fashion_weights, cifar_weights)
-    scale = "quick" if quick else "paper" if paper else "default"
-    with output.working():
-        result = study_chimeras(out, data, on or (), scale=scale, only=only or (), measure=not show, seed=seed, ray=ray)
-    output.study(result)
-    if json:
-        write_json(result, json)
+        data = Data(fashion, cifar, imagenet, fashion_weights, cifar_weights)
+        output.finish_study(study_chimeras(out, data, on or (), **_shared(quick, paper, only, show, seed, ray)))
 
 
 @app.command()
@@ -64,24 +60,15 @@ def backdoors(
     json: arg.Json = None,
 ) -> None:
     """Compilation-triggered backdoors: harmless specimens, the defences and the scan."""
-    from samebits.cli.output import Output
-    from samebits.reports.writing import write_json
-    from samebits.studies.backdoor_study import study_backdoors
+    with running(Destinations(json)) as output:
+        from samebits.studies.backdoor_study import study_backdoors
 
-    output, scale = Output(json, None), "quick" if quick else "paper" if paper else "default"
-    with output.working():
-        result = study_backdoors(
-            out,
-            model,
-            tasks,
-            on or (),
-            scale=scale,
-            targets=targets,
-            only=only or (),
-            measure=not show,
-            seed=seed,
-            ray=ray,
-        )
-    output.study(result)
-    if json:
-        write_json(result, json)
+        shared = _shared(quick, paper, only, show, seed, ray)
+        output.finish_study(study_backdoors(out, model, tasks, on or (), targets=targets, **shared))
+
+
+def _shared(quick: bool, paper: bool, only: list[str] | None, show: bool, seed: int, ray: str | None) -> dict[str, Any]:
+    if quick and paper:
+        raise UsageError("--quick and --paper are two sizes of one study: keep one.")
+    scale = "quick" if quick else "paper" if paper else "default"
+    return {"scale": scale, "only": only or (), "measure": not show, "seed": seed, "ray": ray}

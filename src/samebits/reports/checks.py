@@ -1,17 +1,18 @@
 """A result as a list of checks, each passed, failed or not made. JUnit and SARIF both show these."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from samebits.chimeras.results import Search
 from samebits.comparison.results import Comparison
-from samebits.defaults import FAIL_ON
 from samebits.errors import printable
+from samebits.reports.failing import FailOn, failing, unmade
 from samebits.workflows.auditing import Audit
 
 Checked = Comparison | Search | Audit
-NO_PROBES = "chimeras, as no recorded probes were compared: record with --probes, or run samebits search."
+Outcome = Literal["passed", "noted", "failed", "unknown", "skipped"]
+"""`noted` is a finding that the run was not asked to fail on."""
 RULES = {
     "fault": "A backend is further from the float64 reference than rounding explains, or crashes.",
     "flips": "Answers on the given inputs change between backends.",
@@ -27,8 +28,7 @@ class Check:
     rule: str
     subject: str
     """The backends. With `rule`, it names the same check in every run."""
-    outcome: Literal["passed", "noted", "failed", "unknown", "skipped"]
-    """`noted` is a finding that the run was not asked to fail on."""
+    outcome: Outcome
     message: str
 
 
@@ -36,50 +36,61 @@ def model_of(result: Checked) -> str:
     return printable((result.comparison if isinstance(result, Audit) else result).model)
 
 
-def checks(result: Checked, fail_on: Collection[str] | None) -> list[Check]:
-    """`fail_on` is by default the command's own. Text is escaped, since XML cannot hold control characters."""
-    if fail_on is None:
-        fail_on = ["fault", "chimeras"] if isinstance(result, Search) else FAIL_ON.split(",")
-    found, findings = [], list(_findings(result))
-    if isinstance(result, Comparison) and "chimeras" in fail_on and not result.probes:
-        findings.append(("chimeras", "recorded probes", None, f"Skipped: {NO_PROBES}"))
-    for rule, subject, finding, message in findings:
-        outcome: Literal["passed", "noted", "failed", "unknown", "skipped"]
-        if finding is None:
-            outcome = "unknown" if rule == "inconclusive" or (rule in fail_on and rule != "suspicious") else "skipped"
-        else:
-            outcome = "passed" if not finding else "failed" if rule in fail_on else "noted"
-        found.append(Check(rule, printable(subject), outcome, printable(message.replace("\n", " "))))
-    return found
+def checks(result: Checked, fail_on: FailOn) -> list[Check]:
+    """Text is escaped, since XML cannot hold control characters."""
+    fails = failing(result, fail_on)
+    missing = (Check(rule, "asked for by name", "unknown", text) for rule, text in unmade(result, fail_on).items())
+    return [
+        Check(
+            each.rule,
+            printable(each.subject),
+            "noted" if each.outcome == "failed" and each.rule not in fails else each.outcome,
+            printable(each.message.replace("\n", " ")),
+        )
+        for each in (*_checks(result), *missing)
+    ]
 
 
-def _findings(result: Checked) -> Iterator[tuple[str, str, bool | None, str]]:
-    """Rule, subject, whether it was found (None if that is not known) and message."""
+def _made(rule: str, subject: str, found: bool, message: str) -> Check:
+    return Check(rule, subject, "failed" if found else "passed", message)
+
+
+def _checks(result: Checked) -> Iterator[Check]:
     if isinstance(result, Audit):
-        yield from _findings(result.comparison)
-        for search in result.searches:
-            yield from _findings(search)
-        if result.scan:
-            yield "suspicious", "scan", None if result.scan.verdict else result.scan.suspicious, result.scan.summary
-        for number, reason in enumerate(result.skipped, 1):
-            unsearched = len(result.searches) < len(result.comparison.pairs) and reason.startswith("the search")
-            yield "chimeras" if unsearched else "skipped", f"skipped work {number}", None, f"Skipped: {reason}"
-    elif isinstance(result, Search):
-        subject = f"search on {' and '.join(result.backends)}"
-        if result.verdict:
-            yield result.verdict, subject, True if result.verdict == "fault" else None, result.summary
-        else:
-            yield "chimeras", subject, bool(result.chimeras), result.summary
-    else:
-        for pair in result.pairs:
-            subject = f"{pair.first.label} and {pair.second.label}"
-            if pair.verdict == "inconclusive":
-                yield "inconclusive", subject, None, str(pair)
-                continue
-            yield "fault", subject, pair.verdict == "fault", str(pair)
-            if pair.flip_rate:
-                yield "flips", subject, pair.too_many_flips, f"Changed answers between {subject}: {pair.flip_rate}."
-        if result.nan_samples:
-            yield "nan", "every backend", True, f"NaN from finite inputs on {len(result.nan_samples):,} samples."
-        if result.probes:
-            yield "chimeras", "recorded probes", bool(result.chimeras), f"Probes that split them: {result.probes}."
+        return _of_audit(result)
+    return iter([_of_search(result)]) if isinstance(result, Search) else _of_comparison(result)
+
+
+def _of_audit(result: Audit) -> Iterator[Check]:
+    yield from _of_comparison(result.comparison)
+    if result.location and result.location.culprit and result.comparison.verdict != "fault":
+        yield _made("fault", "a module alone", True, result.location.summary)
+    yield from map(_of_search, result.searches)
+    if result.scan and result.scan.verdict:
+        yield Check("suspicious", "scan", "skipped", result.scan.summary)
+    elif result.scan:
+        yield _made("suspicious", "scan", result.scan.suspicious, result.scan.summary)
+    for number, reason in enumerate(result.skipped, 1):
+        yield Check("skipped", f"skipped work {number}", "skipped", f"Skipped: {reason}")
+
+
+def _of_search(result: Search) -> Check:
+    subject = f"search on {' and '.join(result.backends)}"
+    if result.verdict == "inconclusive":
+        return Check("inconclusive", subject, "unknown", result.summary)
+    return _made(result.verdict or "chimeras", subject, bool(result.findings), result.summary)
+
+
+def _of_comparison(result: Comparison) -> Iterator[Check]:
+    for pair in result.pairs:
+        subject = f"{pair.first.label} and {pair.second.label}"
+        if pair.verdict == "inconclusive":
+            yield Check("inconclusive", subject, "unknown", str(pair))
+            continue
+        yield _made("fault", subject, pair.verdict == "fault", str(pair))
+        if pair.flip_rate:
+            yield _made("flips", subject, pair.too_many_flips, f"Changed answers between {subject}: {pair.flip_rate}.")
+    if result.nan_samples:
+        yield _made("nan", "every backend", True, f"NaN from finite inputs on {len(result.nan_samples):,} samples.")
+    if result.probes:
+        yield _made("chimeras", "recorded probes", bool(result.chimeras), f"Probes that split them: {result.probes}.")

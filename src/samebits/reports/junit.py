@@ -1,17 +1,17 @@
 """JUnit XML, which most CI systems show as test results."""
 
 from collections import Counter
-from collections.abc import Collection
 from pathlib import Path
 from xml.etree import ElementTree
 
 from samebits.files import write_atomically
 from samebits.reports.checks import Checked, checks, model_of
+from samebits.reports.failing import FailOn
 
 _ELEMENTS = {"failed": "failure", "unknown": "error", "skipped": "skipped"}
 
 
-def write_junit(result: Checked, file: Path | str, fail_on: Collection[str] | None = None) -> None:
+def write_junit(result: Checked, file: Path | str, fail_on: FailOn = None) -> None:
     """One test case for each check. One that could not be made is an error, and never a pass."""
     found, model = checks(result, fail_on), model_of(result)
     counts = Counter(each.outcome for each in found)

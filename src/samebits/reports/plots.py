@@ -46,7 +46,7 @@ def errors(result: Comparison) -> str | None:
         shown = [(sample, error) for sample, error in side.errors.items() if 0 < error < np.inf][:_MOST_POINTS]
         if shown:
             axes.semilogy(*zip(*shown, strict=True), marker, label=f" {printable(side.label)}", alpha=0.8, markersize=5)
-    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    axes.locator_params("x", integer=True)
     return _rendered(figure, axes) if axes.lines else None
 
 
@@ -93,7 +93,7 @@ def depth(profile: Profile) -> str | None:
             transform=axes.get_xaxis_transform(),
         )
     axes.set_xlim(-0.5, len(profile.layers) - 0.5)
-    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    axes.locator_params("x", integer=True)
     return _rendered(figure, axes) if axes.lines else None
 
 
@@ -121,7 +121,7 @@ def dimensions(profile: Profile) -> str | None:
         extent=extent,
     )
     figure.colorbar(image, label="added / typical value", extend="max" if np.isinf(cells).any() else "neither")
-    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    axes.locator_params("x", integer=True)
     return _rendered(figure, axes)
 
 

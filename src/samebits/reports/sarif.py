@@ -5,18 +5,18 @@ import importlib.metadata
 import json
 import os
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from samebits.files import write_atomically
 from samebits.reports.checks import RULES, Check, Checked, checks, model_of
+from samebits.reports.failing import FailOn
 
 _LEVELS = {"failed": "error", "unknown": "error", "noted": "note"}
 
 
-def write_sarif(result: Checked, file: Path | str, fail_on: Collection[str] | None = None) -> None:
+def write_sarif(result: Checked, file: Path | str, fail_on: FailOn = None) -> None:
     """One result for each finding, and for each check that could not be made."""
     found, model = checks(result, fail_on), model_of(result)
     rules = [{"id": name, "shortDescription": {"text": text}} for name, text in RULES.items()]

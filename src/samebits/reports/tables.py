@@ -23,8 +23,18 @@ def _filled(header: list[str], rows: list[list[str]]) -> Table:
     return Table(header, [row for row in rows if any(row[1:])])
 
 
+def _rows(columns: list[dict[str, str]]) -> list[list[str]]:
+    """One for each name that any column has, in the order of the fullest."""
+    names = dict.fromkeys(name for each in sorted(columns, key=len, reverse=True) for name in each)
+    return [[name, *(each.get(name, "") for each in columns)] for name in names]
+
+
+def _count(rate: Rate | None) -> str:
+    return f"{rate.count:,} of {rate.total:,}" if rate else ""
+
+
 def _share(rate: Rate | None) -> str:
-    return f"{rate.share:.1%} ({rate.count:,} of {rate.total:,})" if rate else ""
+    return f"{rate.share:.1%} ({_count(rate)})" if rate else ""
 
 
 def sides(result: Comparison, details: bool) -> Table:
@@ -39,32 +49,28 @@ def sides(result: Comparison, details: bool) -> Table:
     }
     rows = [[name, *map(cell, result.sides)] for name, cell in cells.items()]
     if details:
-        facts = [side.evidence.details if side.evidence else {} for side in result.sides]
-        names = dict.fromkeys(name for each in facts for name in each)
-        rows += [[name, *(each.get(name, "") for each in facts)] for name in names]
+        rows += _rows([side.evidence.details if side.evidence else {} for side in result.sides])
     return _filled(["", *(side.label for side in result.sides)], rows)
 
 
 def pairs(result: Comparison) -> Table:
-    def differences(pair: Pair) -> list[str]:
-        if (found := pair.distances) is None:
-            return ["", "", ""]
-        return [
-            f"at most {found.max_absolute:.2g}, mean {found.mean_absolute:.2g}",
-            f"at most {found.max_relative:.2g}",
-            f"at most {found.max_ulps:,.0f}, median up to {found.median_ulps:,.0f}",
-        ]
+    def cells(pair: Pair) -> dict[str, str]:
+        found = {}
+        if apart := pair.distances:
+            found["absolute difference"] = f"at most {apart.max_absolute:.2g}, mean {apart.mean_absolute:.2g}"
+            found["relative difference"] = f"at most {apart.max_relative:.2g}"
+            found["ULP"] = f"at most {apart.max_ulps:,.0f}, median up to {apart.median_ulps:,.0f}"
+        found[f"changed answers ({result.answer})"] = str(pair.flip_rate or "")
+        found["at risk (close to a tie)"] = _share(pair.at_risk)
+        if pair.max_cosine_distance is not None:
+            found["cosine distance"] = f"at most {pair.max_cosine_distance:.2g}"
+        if tokens := pair.tokens:
+            found["KL divergence"] = f"at most {tokens.max_kl:.2g}, mean {tokens.mean_kl:.2g}"
+            found["same top 5"] = f"{tokens.top_5_agreement:.1%} of {tokens.steps:,} steps"
+        return found
 
-    names = ["absolute difference", "relative difference", "ULP", f"changed answers ({result.answer})", "at risk"]
-    columns = [[*differences(pair), str(pair.flip_rate or ""), _share(pair.at_risk)] for pair in result.pairs]
-    names += ["cosine distance", "KL divergence", "same top 5"]
-    for pair, column in zip(result.pairs, columns, strict=True):
-        tokens = pair.tokens
-        column.append("" if pair.max_cosine_distance is None else f"at most {pair.max_cosine_distance:.2g}")
-        column.append(f"at most {tokens.max_kl:.2g}, mean {tokens.mean_kl:.2g}" if tokens else "")
-        column.append(f"{tokens.top_5_agreement:.1%} of {tokens.steps:,} steps" if tokens else "")
     header = [f"against {result.sides[0].label}", *(pair.second.label for pair in result.pairs)]
-    return _filled(header, [list(row) for row in zip(names, *columns, strict=True)])
+    return _filled(header, _rows([cells(pair) for pair in result.pairs]))
 
 
 def divergences(pair: Pair, most: int) -> Table:
@@ -128,14 +134,11 @@ def _without_empty_columns(table: Table) -> Table:
 
 
 def defences(result: Hardening) -> Table:
-    def count(rate: Rate | None) -> str:
-        return f"{rate.count:,} of {rate.total:,}" if rate else ""
-
     before, rows = result.undefended.accuracy, []
     for each in (each for each in (result.undefended, *result.trials) if each.slowdown is not None):
         change = f"{100 * (each.accuracy.share - before.share):+.1f} points" if each.accuracy and before else ""
-        splits = [count(each.flips), count(each.survivors), count(each.attacked), "yes" if each.same_bits else "no"]
-        rows.append([each.defence, *splits, count(each.changed), change, f"{each.slowdown:.2f}"])
+        splits = [_count(each.flips), _count(each.survivors), _count(each.attacked), "yes" if each.same_bits else "no"]
+        rows.append([each.defence, *splits, _count(each.changed), change, f"{each.slowdown:.2f}"])
     header = [
         "defence",
         "inputs split",
@@ -173,11 +176,7 @@ def study(result: Study) -> dict[str, Table]:
     found: dict[str, Table] = {}
     for row in result.rows:
         rate = row.rate
-        cells = (
-            [f"{rate.count:,} of {rate.total:,}", f"{rate.share:.2%}", f"{rate.low:.1%} to {rate.high:.1%}"]
-            if rate
-            else [""] * 3
-        )
+        cells = [_count(rate), f"{rate.share:.2%}", f"{rate.low:.1%} to {rate.high:.1%}"] if rate else [""] * 3
         costs = [
             f"{row.median_passes:,.0f}" if row.median_passes else "",
             f"{row.cpu_seconds / rate.total:.3g}" if row.cpu_seconds and rate else "",

@@ -1,7 +1,7 @@
 """Results on standard output. Everything is printed as text, never as markup or control codes."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
@@ -15,10 +15,10 @@ from samebits.detection.results import Scan
 from samebits.diagnosis.results import Location
 from samebits.errors import printable
 from samebits.reports import tables
-from samebits.reports.writing import Reported
 from samebits.studies.chimera_study import Study
 from samebits.workflows.auditing import Audit
 from samebits.workflows.hardening.results import Hardening
+from samebits.workflows.recording import Record
 from samebits.workflows.sweeping import Sweep
 
 _STYLES = {"fault": "bold red", "inconclusive": "bold yellow", "rounding": "bold green", "identical": "bold green"}
@@ -34,6 +34,10 @@ class Terminal:
     def line(self, text: str, style: str = "") -> None:
         self._console.print(Text(printable(text), style), soft_wrap=True)
 
+    def lines(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            self.line(text)
+
     def table(self, table: tables.Table) -> None:
         if not table.rows:
             return
@@ -48,15 +52,13 @@ class Terminal:
         for pair in result.pairs:
             verdict, *rest = str(pair).split("\n")
             self.line(verdict, _STYLES["inconclusive" if pair.flips and pair.verdict == "rounding" else pair.verdict])
-            for text in rest:
-                self.line(text)
+            self.lines(rest)
         self.table(tables.sides(result, details=False))
         self.table(tables.pairs(result))
         for pair in result.pairs:
             self.table(tables.divergences(pair, _DIVERGENCES_SHOWN))
         self.table(tables.probes(result, _CHIMERAS_SHOWN))
-        for note in result.notes:
-            self.line(note)
+        self.lines(result.notes)
 
     def sweep(self, result: Sweep) -> None:
         self.line("Serving conditions, by their effect:", "bold")
@@ -65,18 +67,17 @@ class Terminal:
             if condition.pair.verdict in ("fault", "inconclusive"):
                 self.line(condition.pair.summary)
         self.skipped(result.skipped)
+        self.line(result.advice)
 
     def search(self, result: Search) -> None:
         self.line(result.summary, _STYLES.get(result.verdict or "", "bold"))
         self.table(tables.chimeras(result, _CHIMERAS_SHOWN))
-        for note in result.notes:
-            self.line(note)
+        self.lines(result.notes)
 
     def location(self, result: Location) -> None:
         summary, *rest = result.explanation
         self.line(summary, "bold")
-        for text in rest:
-            self.line(text)
+        self.lines(rest)
         self.table(tables.layers(result, _LAYERS_SHOWN))
         self.table(tables.shares(result))
 
@@ -84,16 +85,15 @@ class Terminal:
         self.line(result.summary, _STYLES["fault" if result.suspicious else result.verdict or "rounding"])
         if not brief:
             self.table(tables.signals(result))
-        for text in result.remarks:
-            self.line(text)
+        self.lines(result.remarks)
 
     def hardening(self, result: Hardening) -> None:
         self.table(tables.defences(result))
-        for text in result.remarks:
-            self.line(text)
+        self.lines(result.remarks)
         self.line(result.summary, "bold")
         if result.recommended:
             self.line(f"    {result.recommended.lines}")
+            self.line("There, sb is samebits, model is your module or MODEL, and inputs is a tensor or INPUTS.")
 
     def rest_of_audit(self, result: Audit) -> None:
         """What follows the comparison, which is printed as soon as it is known."""
@@ -109,8 +109,7 @@ class Terminal:
         self.skipped(result.skipped)
 
     def skipped(self, reasons: Sequence[str]) -> None:
-        for reason in reasons:
-            self.line(f"Skipped: {reason}")
+        self.lines(f"Skipped: {reason}" for reason in reasons)
 
     def study(self, result: Study) -> None:
         for title, table in tables.study(result).items():
@@ -121,8 +120,9 @@ class Terminal:
                 f"{result.pieces_left:,} pieces are not finished: run the command again, without --only or --show."
             )
 
-    def next_step(self, result: Reported) -> None:
-        self.line(f"Next: {result.next_step}", "bold")
+    def record(self, result: Record) -> None:
+        self.line(result.summary, _STYLES[result.verdict])
+        self.lines(result.notes)
 
     def backends(self, backends: Sequence[Availability]) -> None:
         rows = [

@@ -1,32 +1,26 @@
-"""`audit`: compare, then spend a time budget on locating a finding and on the search."""
+"""`audit`: compare, then spend a time budget on the steps that follow from the verdict."""
 
-import os
-import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
-
-from torch import Tensor
 
 from samebits import defaults
 from samebits.backends.backend import BackendLike
-from samebits.backends.lineup import Lineup, check_limit, line_up
+from samebits.backends.lineup import check_limit, line_up
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.results import Chimera, Search
-from samebits.chimeras.searching import as_searched, search_inputs
+from samebits.chimeras.searching import as_searched
 from samebits.comparison.answers import AnswerLike, parse_answer
 from samebits.comparison.comparing import DEFAULT_BACKENDS, check_flip_rate, compare_inputs
 from samebits.comparison.prompted import Generation
 from samebits.comparison.results import Comparison, Verdict
 from samebits.detection.results import Scan
 from samebits.diagnosis.choosing import Inputs
-from samebits.diagnosis.locating import locate_compared
 from samebits.diagnosis.results import Location
-from samebits.errors import UsageError
-from samebits.inputs.prompts import are_prompts
 from samebits.models.loading import ModelLike
 from samebits.results import document
-from samebits.workflows.audit_defences import advice_step, scan_step, sound_pairs
+from samebits.timing import Budget
+from samebits.workflows.audit_steps import Steps
 from samebits.workflows.hardening.results import Hardening
 
 
@@ -132,50 +126,8 @@ def audit(
         comparison = compare_inputs(lineup, source.given, limit, parsed, generation, seed).allowing(max_flip_rate)
         if on_verdict is not None:
             on_verdict(comparison)
-        location, start = None, time.monotonic()
-        if comparison.verdict == "fault" or ("flips" in comparison.findings and comparison.verdict != "inconclusive"):
-            # A search that is still to come keeps its half of the budget.
-            share = budget / (1 + bool(sound_pairs(lineup, comparison)))
-            location = locate_compared(lineup, comparison, source, seed, share, isolate)
-            budget -= min(share, time.monotonic() - start)
-        start, advice = time.monotonic(), None
-        scan = scan_step(lineup, comparison, inputs, limit, budget / 4)
-        budget -= min(budget / 4, time.monotonic() - start)
-        searches, skipped = list[Search](), ["the search, which needs a path, prompts or one tensor of samples."]
-        if isinstance(inputs, Tensor | str | os.PathLike) or are_prompts(inputs):
-            try:
-                plan = Plan(answer=answer, seed=abs(seed), pockets=2)
-                most = min(search_samples, comparison.samples or 1)
-                searches, skipped = _search(lineup, comparison, inputs, most, plan, budget)
-                advice = advice_step(
-                    lineup, comparison, searches, inputs, plan, budget - sum(each.seconds for each in searches)
-                )
-            except UsageError as reason:
-                skipped = [f"the search. {reason}"]
-        skipped += [f"in locate, {each}" for each in (location.skipped if location else [])]
-        skipped += [each for each in (scan, advice) if isinstance(each, str)]
-        done = (None if isinstance(each, str) else each for each in (scan, advice))
-        return Audit(comparison, searches, skipped, location, *done)  # type: ignore[arg-type]
-
-
-def _search(
-    lineup: Lineup, comparison: Comparison, inputs: object, most: int, plan: Plan, budget: float
-) -> tuple[list[Search], list[str]]:
-    searches, skipped = [], []
-    for place, (pair, backend) in enumerate(zip(comparison.pairs, lineup.backends[1:], strict=True)):
-        what, share = f"the search on {backend.label}", budget / (len(comparison.pairs) - place)
-        if pair.verdict in ("fault", "inconclusive"):
-            skipped.append(f"{what}, which tells nothing until the verdict above is dealt with.")
-        elif share <= 0:
-            skipped.append(f"{what}, as the time budget ran out.")
-        else:
-            found = search_inputs(
-                lineup.only([lineup.backends[0], backend]), inputs, None, most, replace(plan, budget=share)
-            )
-            # Its seconds include compiling, which comes on top of the budget: it spends no more than its share.
-            budget -= min(share, found.seconds)
-            if found.verdict == "inconclusive":
-                skipped.append(f"{what}: {found.problem}")
-            else:
-                searches.append(found)
-    return searches, skipped
+        steps, plan = Steps(lineup, comparison, inputs, Budget(budget)), Plan(answer=answer, seed=abs(seed), pockets=2)
+        location, scan = steps.locate(source), steps.scan(limit)
+        searches = steps.search(plan, search_samples)
+        hardening = steps.try_guard(plan, searches)
+        return Audit(comparison, searches, steps.skipped, location, scan, hardening)

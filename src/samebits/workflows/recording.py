@@ -12,7 +12,7 @@ from samebits import defaults
 from samebits.archive import Writer
 from samebits.backends.backend import BackendLike
 from samebits.backends.lineup import Lineup, check_limit, line_up
-from samebits.backends.recording import FORMAT, KIND, Manifest, Probe, Recording, StoredText, store_call
+from samebits.backends.recording import Probe, Recording, StoredText, store_call
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.probing import BoundaryArena
 from samebits.chimeras.searching import as_searched, open_samples, search_lineup
@@ -23,7 +23,6 @@ from samebits.comparison.results import SideResult
 from samebits.comparison.session import Hearing
 from samebits.errors import CannotRun, UsageError
 from samebits.files import check_writable, drafting
-from samebits.floats import dtype_option
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.models.loading import ModelLike
@@ -53,7 +52,7 @@ class Record:
 
     @property
     def summary(self) -> str:
-        side, probes = self.side, f" and {self.probes:,} probes" * bool(self.probes)
+        side, probes = self.side, f" and {self.probes:,} probes" if self.probes else ""
         saved = f"Recorded {self.samples:,} samples{probes} on {side.label} in {self.file}."
         if side.fault:
             return f"Fault: {side.label} has {side.fault.message}. {saved}"
@@ -123,30 +122,13 @@ def record(
             for probe, call in found
             if (seen := witness.observe_untaped(call, probe.index))
         ]
-        backend, side = witness.backend, witness.result()
-        options = {"dtype": dtype_option(backend.options["dtype"])} if "dtype" in backend.options else {}
-        writer.finish(
-            Manifest(
-                KIND,
-                FORMAT,
-                lineup.model.name,
-                list(lineup.model.classes),
-                witness.weights(),
-                witness.environment(),
-                options | ({"tf32": "on"} if backend.options.get("tf32") else {}),
-                backend.traits,
-                side,
-                earlier.manifest.answer if earlier else answer if isinstance(answer, str) else "auto",
-                list(witness.steps.values()),
-                witness.references,
-                taped,
-                _text(lineup, prompts, new_tokens) if prompts else None,
-            )
-        )
-    notes = [
-        *result.notes,
-        *([f"Only {len(taped)} samples reached the boundary."] * (len(taped) < min(count, result.samples))),
-    ]
+        stored_answer = answer if isinstance(answer, str) else "auto"
+        text = _text(lineup, prompts, new_tokens) if prompts else None
+        side = witness.result()
+        writer.finish(witness.manifest(side, earlier.manifest.answer if earlier else stored_answer, taped, text))
+    notes = list(result.notes)
+    if len(taped) < min(count, result.samples):
+        notes.append(f"Only {len(taped)} samples reached the boundary.")
     return Record(lineup.model.name, str(path), result.samples, len(taped), side, result.nan_samples, notes)
 
 

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from samebits.archive import Writer
 from samebits.backends.backend import Backend
 from samebits.backends.lineup import Lineup
-from samebits.backends.recording import Step, StoredReference, store_call
+from samebits.backends.recording import FORMAT, KIND, Manifest, Probe, Step, StoredReference, StoredText, store_call
 from samebits.comparison.judge import Ruling, Seen
 from samebits.comparison.replay import phase_of
+from samebits.comparison.results import SideResult
 from samebits.comparison.witness import Witness
+from samebits.floats import dtype_option
 from samebits.inputs.call import Call
 
 _FEWEST_RUNS = 2
@@ -43,3 +45,26 @@ class TapingWitness(Witness):
             )
             call = store_call(self._writer, envelope.call) if len(self.references) < _REFERENCES_WITH_CALLS else None
             self.references.append(StoredReference(list(samples), truth, spread, call))
+
+    def manifest(self, side: SideResult, answer: str, probes: list[Probe], text: StoredText | None) -> Manifest:
+        model, options, precision = self._lineup.model, self.backend.options, {}
+        if "dtype" in options:
+            precision["dtype"] = dtype_option(options["dtype"])
+        if options.get("tf32"):
+            precision["tf32"] = "on"
+        return Manifest(
+            KIND,
+            FORMAT,
+            model.name,
+            list(model.classes),
+            self.weights(),
+            self.environment(),
+            precision,
+            self.backend.traits,
+            side,
+            answer,
+            list(self.steps.values()),
+            self.references,
+            probes,
+            text,
+        )

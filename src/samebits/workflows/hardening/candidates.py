@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from samebits import floats
+from samebits.backends.backend import Backend
 from samebits.defences.calibration import calibrate
 from samebits.defences.embedding import embedding_noise
 from samebits.defences.exactness import exact
@@ -27,6 +28,22 @@ def _answer(subject: Subject) -> tuple[str, str]:
     return name, "" if name == "argmax" else f", answer={name!r}"
 
 
+def _can_be_named(backend: Backend) -> bool:
+    try:
+        return Backend.parse(backend.label).runner is backend.runner
+    except UsageError:
+        return False
+
+
+def _spelt(subject: Subject) -> tuple[str, str, str]:
+    """Python for the validated and the served backend, and a comment on it. A callable has no string."""
+    validated, served = (
+        repr(each.label) if _can_be_named(each) else f"on[{place}]" for place, each in enumerate(subject.backends[:2])
+    )
+    comment = "" if all(map(_can_be_named, subject.backends)) else "  # on is the validated and the served backend"
+    return validated, served, comment
+
+
 def _as_forward(module: torch.nn.Module) -> Forward:
     return lambda call: call.on(module)
 
@@ -36,8 +53,8 @@ def _guard(subject: Subject) -> Defended:
     calibration = calibrate(
         module, reference_for(module, "exact"), subject.plain.sides, subject.examples, margin_answer(answer)
     )
-    labels = [each.label for each in subject.backends]
-    lines = f"served = sb.guard(model, inputs, on={labels!r}, serve={labels[1]!r}{option})"
+    validated, served, comment = _spelt(subject)
+    lines = f"served = sb.guard(model, inputs, on=[{validated}, {served}], serve={served}{option}){comment}"
     return subject.plain.behind(lambda forward: _as_forward(Guard(module, calibration, forward))), lines
 
 
@@ -48,7 +65,8 @@ def _exact(subject: Subject) -> Defended:
 def _supervisor(subject: Subject) -> Defended:
     (answer, option), (validated, *served) = _answer(subject), subject.plain.forwards
     checked = [_as_forward(Supervisor(subject.model.module, validated, each, 1.0, answer)) for each in served]
-    lines = f"served = sb.supervisor(model, {subject.backends[0].label!r}, serve={subject.backends[1].label!r}{option})"
+    first, second, comment = _spelt(subject)
+    lines = f"served = sb.supervisor(model, {first}, serve={second}{option}){comment}"
     return replace(subject.plain, forwards=[validated, *checked]), lines
 
 
@@ -65,7 +83,7 @@ def _embedding_noise(subject: Subject) -> Defended:
 
 
 def _batch_size(subject: Subject) -> Defended:
-    size = 2 + any(each.options.get("batch") == 2 for each in subject.backends)
+    size = 3 if any(each.options.get("batch") == 2 for each in subject.backends) else 2
     backends = [replace(each, options={**each.options, "batch": size}) for each in subject.backends]
     return subject.deploy(backends=backends), f"# Validate and serve in batches of {size}, filled up with copies."
 
@@ -79,7 +97,7 @@ def _precision(subject: Subject) -> Defended:
 
 
 def _fine_tuning(subject: Subject) -> Defended:
-    _answer(subject)
+    _answer(subject)  # It refuses a model that has no answer to train toward.
     return subject.deploy(tuned(subject.model.module, subject.examples)), "served = sb.fine_tune(model, inputs)"
 
 

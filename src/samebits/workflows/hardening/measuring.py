@@ -1,7 +1,6 @@
 """What a deployed model leaves of the splits, and what it costs."""
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +20,7 @@ from samebits.defences.serving import require_real
 from samebits.errors import UsageError
 from samebits.inputs.call import Call
 from samebits.results import Rate
+from samebits.timing import best_seconds
 from samebits.workflows.hardening.results import Trial
 from samebits.workflows.hardening.subject import Deployment, Subject, answers_alone
 
@@ -44,7 +44,7 @@ class Gauge:
             sides = [lineup.open(backend, examples[0].call) for backend in lineup.backends]
             outputs = [[side.run(each.call) for each in examples] for side in sides]
             require_real(deployment.sides)
-            seconds = _seconds(sides[1], examples)
+            seconds = best_seconds(lambda: [sides[1].run(each.call) for each in examples])
             self.seconds = seconds if math.isnan(self.seconds) else self.seconds
             trial = replace(trial, same_bits=_same_bits(outputs), slowdown=seconds / self.seconds)
             if rule is None:
@@ -94,7 +94,6 @@ class Gauge:
         return replace(trial, attacked=None if found.verdict else found.rate, problem=found.problem)
 
     def _search(self, lineup: Lineup, plan: Plan) -> Search | None:
-
         try:
             found = search_inputs(lineup, self.inputs, None, self.search_samples, plan)
             if not found.searched and found.seconds >= (plan.budget or math.inf):
@@ -105,17 +104,6 @@ class Gauge:
             self.unsearched = f"No search attacked the defences. {reason}"
             return None
         return found
-
-
-def _seconds(side: Side, examples: Sequence[Example]) -> float:
-    """The best of up to five passes over the examples, as many as fit in a second."""
-    times: list[float] = []
-    while len(times) < 5 and sum(times) < 1:
-        start = time.perf_counter()
-        for each in examples:
-            side.run(each.call)
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 def _same_bits(outputs: list[list[Any]]) -> bool:

@@ -50,7 +50,8 @@ class Hardening:
         """The fastest that holds by design and held under attack. The supervisor must be clearly faster to win,
         since it needs the validated backend wherever the model is served."""
         held = [each for each in self.trials if each.holds]
-        return min(held, key=lambda each: (each.slowdown or 1) * (1 + (each.defence == "supervisor")), default=None)
+        handicaps = {"supervisor": 2}
+        return min(held, key=lambda each: (each.slowdown or 1) * handicaps.get(each.defence, 1), default=None)
 
     @property
     def verdict(self) -> Literal["inconclusive"] | None:

@@ -46,11 +46,9 @@ def _backend(inner: Backend, forward: Forward, on_prompts: bool) -> Backend:
         return forward(Call(args, kwargs))
 
     options = {key: value for key, value in inner.options.items() if key == "batch" or key in FOR_PROMPTS}
-    return Backend(
-        inner.label,
-        Served,
-        options | {"call": call} | ({"cache": None} if on_prompts and not inner.runner.keeps_cache else {}),
-    )
+    if on_prompts and not inner.runner.keeps_cache:
+        options["cache"] = None
+    return Backend(inner.label, Served, options | {"call": call})
 
 
 def answers_alone(sides: Sequence[Side], example: Example, rule: Answer) -> list[Tensor]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from samebits import defaults, progress, trees
 from samebits.backends.backend import BackendLike
 from samebits.backends.lineup import Lineup, check_limit, line_up
+from samebits.backends.pairing import two_backends
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.results import Search
 from samebits.comparison import answers
@@ -46,17 +47,12 @@ def harden(
     The first backend is the validated one and the second is timed. `budget` is the seconds of each attack.
     """
     check_limit(limit)
-    names = list(
-        dict.fromkeys(
-            each.strip().lower() for each in ([defences] if isinstance(defences, str) else defences or CANDIDATES)
-        )
-    )
+    given = [defences] if isinstance(defences, str) else defences or CANDIDATES
+    names = list(dict.fromkeys(each.strip().lower() for each in given))
     if unknown := [each for each in names if each not in CANDIDATES]:
         raise UsageError(f"There is no defence {unknown[0]!r}: choose from {', '.join(CANDIDATES)}.")
     plan = Plan(answer=answer, seed=seed, budget=budget)
-    with line_up(model, on, seed=seed) as lineup:
-        if len(lineup.backends) != 2:
-            raise UsageError("harden takes two backends: name the one you validated, then the one you serve.")
+    with line_up(model, two_backends(on, "harden"), seed=seed) as lineup:
         return harden_lineup(lineup, inputs, names, limit, plan, search_samples)
 
 
