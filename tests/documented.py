@@ -18,16 +18,19 @@ STAND_INS = {
     "INPUTS": "photos/",
     "FILE": "saved.run",
     "A": "eager",
-    "B|inductor(:dtype=f32)?": "openblas",
+    "B": "openblas",
+    "inductor(.*)": r"openblas\1",
 }
 MODEL_PY = "from samebits.demo import classifier as build, classifier as net"
 
 
+def blocks(page, language):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S)
+    return [text for marked, text in found if marked == language]
+
+
 def commands(page):
-    blocks = re.findall(
-        r"^```(\w*)\n(.*?)^```", next(ROOT.glob(f"{'docs/' * (page != 'README.md')}{page}")).read_text(), re.M | re.S
-    )
-    lines = "".join(text for language, text in blocks if not language).replace("\\\n", " ").splitlines()
+    lines = "".join(blocks(page, "")).replace("\\\n", " ").splitlines()
     return [re.sub(r"\s{2,}[#a-z].*", "", line) for line in lines if line.startswith("samebits ")]
 
 
@@ -58,7 +61,7 @@ def run_documented(lines, command, monkeypatch):
     for line in lines:
         words = shlex.split(line)[1:]
         for pattern, stand_in in STAND_INS.items():
-            words = [stand_in if re.fullmatch(pattern, word) else word for word in words]
+            words = [found.expand(stand_in) if (found := re.fullmatch(pattern, word)) else word for word in words]
         words += {"audit": ["--budget", "1"], "harden": ["--budget", "0.1"]}.get(words[0], [])
         if words[0] == "scan":
             words = [str(demo.IMAGES) if word == "photos/" else word for word in words]

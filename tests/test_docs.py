@@ -1,23 +1,20 @@
 import importlib.resources
 import json
 import re
+import shlex
+import tomllib
 from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
-from documented import commands, furnish, run_documented
+from documented import ROOT, blocks, commands, furnish, run_documented
 from tiny_text import build_model, build_tokenizer
 
 import samebits as sb
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = [
-    pytest.param(code, id=page.name)
-    for page in PAGES
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [pytest.param(code, id=page.name) for page in PAGES for code in blocks(page, "python")]
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
@@ -43,7 +40,7 @@ def language_model(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [page.name for page in PAGES if commands(page.name)])
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_each_command_runs(page, command, monkeypatch, language_model):
     # Those that need a cluster of several nodes run in test_ray.py.
     lines = [line for line in commands(page) if "resource=" not in line]
@@ -62,3 +59,16 @@ def test_the_workflow_is_valid_and_its_steps_run(command, monkeypatch):
         step["with"].get("sarif_file") or step["with"]["path"] for step in steps if "upload" in step.get("uses", "")
     ]
     assert (len(lines), [Path(each).exists() for each in uploads]) == (1, [True, True])
+
+
+def test_the_example_backend_works_from_another_package(command, monkeypatch):
+    page = ROOT / "CONTRIBUTING.md"
+    Path("exported.py").write_text(blocks(page, "python")[0])
+    ((group, entries),) = tomllib.loads(blocks(page, "toml")[0])["project"]["entry-points"].items()
+    (info := Path("exported-1.dist-info")).mkdir()
+    (info / "METADATA").write_text("Name: exported\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("\n".join([f"[{group}]", *map(" = ".join, entries.items())]))
+    monkeypatch.syspath_prepend(Path.cwd())
+    furnish()
+    code, out, _ = command(*shlex.split(blocks(page, "sh")[-1])[1:])
+    assert (code, out.split(":")[0], "2 calls to 1 graphs" in out) == (0, "Identical", True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from documented import commands, run_documented
+from documented import ROOT, commands, run_documented
 
 import samebits as sb
 from samebits import ambient, demo
@@ -104,7 +104,7 @@ def test_a_resource_needs_a_cluster_that_has_it(cluster, mlp, x):
 
 
 def test_the_documented_search_across_two_kinds_of_node(cluster, command, monkeypatch):
-    (line,) = (each for each in commands("scale.md") if "resource=" in each)
+    (line,) = (each for each in commands(ROOT / "docs/scale.md") if "resource=" in each)
     line = line.replace("auto", cluster.address).replace("eager:device=cuda,resource=GPU", "openblas:resource=special")
     code, out = run_documented([line], command, monkeypatch)
     assert (code, "near 2 of 2" in out) == (1, True)
