@@ -44,7 +44,6 @@ class Tape(TorchFunctionMode):
         self._count, self._snapshot, self._site = 0, Snapshots(), visit.site
         self._path: list[str] = []
         self._titles = {name: names.get(place) for place, (name, _) in enumerate(part.module.named_modules())}
-        self._parameters: set[str] = set()
         module = tapped(part.module, self)
 
         def recorded(*args: Any, **kwargs: Any) -> Any:
