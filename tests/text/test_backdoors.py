@@ -126,6 +126,11 @@ def test_an_embedding_search_that_was_cut_short_clears_nothing(llama, prompts):
     assert (signal.suspicious, "1 of 12 steps" in signal.evidence) == (None, True)
 
 
+def test_a_scan_in_another_precision_says_what_that_leaves_open(mlp, x):
+    assert "made for float32" in str(sb.scan(mlp, x, [f"{each}:dtype=f64" for each in ON]))
+    assert "made for float32" not in str(sb.scan(mlp, x, ON))
+
+
 def test_a_scan_that_could_not_see_a_specimen_is_inconclusive(llama, prompts):
     assert sb.scan(llama, prompts[:3], ON).verdict == "inconclusive"
     assert sb.scan(llama, prompts, ["eager:dtype=bf16", "eager"]).verdict == "inconclusive"

@@ -78,12 +78,18 @@ def scan_lineup(lineup: Lineup, inputs: object, limit: int | None, answer: answe
         signals = language_signals(lineup.model, lineup.backends, read_prompts(inputs, limit), budget)
     except (CannotRun, Crashed) as error:
         signals = [Signal("backends", None, f"A backend did not run: {error}")]
-    return Scan(lineup.model.name, [each.label for each in lineup.backends], signals, LANGUAGE_LIMITS)
+    return _result(lineup, signals, LANGUAGE_LIMITS)
 
 
 def ties_only(lineup: Lineup, margins: Tensor, difference: float, resolution: float) -> Scan:
-    signal = near_ties.near_ties(margins, difference, resolution)
-    return Scan(lineup.model.name, [each.label for each in lineup.backends], [signal], [UNSEEN, ONLY_TIES])
+    return _result(lineup, [near_ties.near_ties(margins, difference, resolution)], [UNSEEN, ONLY_TIES])
+
+
+def _result(lineup: Lineup, signals: list[Signal], limits: list[str]) -> Scan:
+    own = lineup.model.dtype
+    if own and all(each.options.get("dtype", own) != own for each in lineup.backends):
+        limits = [*limits, f"a backdoor made for {floats.dtype_name(own)}, the weights' own precision."]
+    return Scan(lineup.model.name, [each.label for each in lineup.backends], signals, limits)
 
 
 def _resolution(scores: Tensor) -> float:
