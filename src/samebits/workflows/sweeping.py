@@ -78,11 +78,10 @@ def _conditions(model: Model, backends: list[Backend], prompts: bool) -> Iterato
     if attention := getattr(getattr(model.module, "config", None), "_attn_implementation", None):
         yield first, "attention", "sdpa" if options.get("attention", attention) == "eager" else "eager"
     if prompts and model.text:
-        causal = model.text.kind == "causal"
-        padding = options.get("padding", "left" if causal else "right")
+        padding = options.get("padding", "left" if model.text.continues else "right")
         yield batched, "neighbours", "own" if options.get("neighbours") == "noise" else "noise"
         yield batched, "padding", "right" if padding == "left" else "left"
-        if causal and first.traits.keeps_cache:
+        if model.text.kind == "causal" and first.traits.keeps_cache:
             yield first, "cache", "off" if options.get("cache", True) else "on"
     for backend in (each for each in backends if each.runner is Inductor):
         yield backend, "dynamic", "off" if backend.options.get("dynamic", prompts) else "on"
