@@ -8,7 +8,7 @@ from torch import Tensor
 
 from samebits import floats
 from samebits.backends.side import asked_dtype
-from samebits.comparison.judge import Judge, Seen
+from samebits.comparison.judge import Judge, Ruling, Seen
 from samebits.comparison.reference import NoReference, Reference
 from samebits.comparison.sampling import Sampler
 from samebits.comparison.witness import Witness
@@ -81,6 +81,7 @@ class Court:
         for witness in seen:
             if not (witness.fault or witness.doubt):
                 groups.setdefault(self.judge_of(witness, call), []).append(witness)
+        heard: list[tuple[Witness, Ruling, list[int]]] = []
         for judge, witnesses in groups.items():
             try:
                 rulings = judge.rule(call, [seen[each] for each in witnesses], rows, samples)
@@ -90,7 +91,10 @@ class Court:
                 continue
             judged = rows if rows is not None and judge.splittable else range(call.samples)
             for witness, ruling in zip(witnesses, rulings, strict=True):
-                witness.hear(ruling, [samples[row] for row in judged])
+                heard.append((witness, ruling, [samples[row] for row in judged]))
+        alike = all(ruling.only_padding for _, ruling, _ in heard)
+        for witness, ruling, indices in heard:
+            witness.hear(replace(ruling, fault=None) if alike else ruling, indices)
         return sum(judge.reference.last_work for judge in groups)
 
     def doubt_if_random(self, call: Call, witness: Witness) -> None:

@@ -90,7 +90,7 @@ class Envelope:
     def __init__(
         self, reference: Reference, call: Call, truth: Truth, seed: int, coarsest: float | None = None
     ) -> None:
-        self._reference, self.call, self._seed, self._coarsest = reference, call, seed, coarsest
+        self.reference, self.call, self._seed, self._coarsest = reference, call, seed, coarsest
         self.truth, self.runs = truth, 0
         expected = truth.outputs | truth.effects
         self._spreads = {path: _Spread(values, truth.dtypes[path]) for path, values in expected.items()}
@@ -107,7 +107,7 @@ class Envelope:
             return False
         # Mirrored pairs of strong noise push a value near a tie to both of its sides.
         seed, gain = (self.runs, 1.0) if extra < 0 else (PLAIN_RUNS + extra // 2, _TIE_GAIN * (-1) ** extra)
-        simulated = self._reference.simulate(self.call, self._seed * 64 + seed, gain, self._coarsest)
+        simulated = self.reference.simulate(self.call, self._seed * 64 + seed, gain, self._coarsest)
         for path, spread in self._spreads.items():
             if (values := simulated.get(path, self.truth.initial.get(path))) is not None:
                 spread.add(values, plain=extra < 0)

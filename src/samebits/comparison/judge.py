@@ -17,6 +17,10 @@ RANDOM = (
     "the model gives other outputs from run to run: call model.eval(), and take randomness "
     "and state other than buffers out of its forward pass."
 )
+_ZEROED_PADDING = (
+    "zeros at nn.TransformerEncoder's padded positions, from its fast path, where another backend computes values. "
+    "Mask those positions, or pass enable_nested_tensor=False"
+)
 _RUNS_BEFORE_DOUBTING_ROWS = 6
 _FEWEST_FOR_A_PATTERN = 4
 
@@ -41,6 +45,8 @@ class Ruling:
     errors: list[float] = field(default_factory=list)
     """The largest absolute error of each sample judged."""
     envelope: Envelope | None = None
+    only_padding: bool = False
+    """The fault is only that padded positions are zero, which is none if every backend has it."""
 
 
 class Judge:
@@ -98,6 +104,17 @@ class Judge:
         return seen.by_answers or envelope.settle(outputs, _RUNS_BEFORE_DOUBTING_ROWS).ratio <= 1
 
     def _rule(self, seen: Seen, envelope: Envelope, call: Call, samples: Sequence[int]) -> Ruling:
+        ruling = self._rule_against(seen, envelope, call, samples)
+        if ruling.fault is None or not ruling.errors or (zeroed := self.reference.with_zeroed_padding) is None:
+            return ruling
+        other = self._rule_against(seen, Envelope(zeroed, call, zeroed.truth(call), self._seed), call, samples)
+        if other.fault is None:
+            return replace(
+                other, fault=replace(ruling.fault, kind="values", message=_ZEROED_PADDING), only_padding=True
+            )
+        return other if other.errors and max(other.errors) < max(ruling.errors) else ruling
+
+    def _rule_against(self, seen: Seen, envelope: Envelope, call: Call, samples: Sequence[int]) -> Ruling:
         truth = envelope.truth
         outputs = trees.align(seen.outputs, truth.outputs)
         fault = _malformed(seen, outputs, truth, samples)
@@ -111,7 +128,7 @@ class Judge:
         if fault is None:
             fault = self._side_effect(seen, envelope)
         if fault is not None:
-            self.require_repeatable(call, truth)
+            self.require_repeatable(call, truth if envelope.reference is self.reference else None)
         return Ruling(fault, errors, envelope)
 
     def _wrong_values(
@@ -144,7 +161,7 @@ class Judge:
         holding = [dtype for dtype in halves if not floats.distance(values, values.to(dtype)).any()]
         for dtype in holding[:1] or reversed(halves):
             if floats.epsilon(dtype) > 2 * max(floats.epsilon(self.reference.working), self.reference.coarsest):
-                coarse = Envelope(self.reference, envelope.call, envelope.truth, self._seed, floats.epsilon(dtype))
+                coarse = Envelope(envelope.reference, envelope.call, envelope.truth, self._seed, floats.epsilon(dtype))
                 fit = coarse.settle(outputs, _RUNS_BEFORE_DOUBTING_ROWS)
                 if fit.ratio <= 1 and (holding or 0.1 < fit.overall < 1.5):
                     return dtype

@@ -2,6 +2,8 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +40,16 @@ class Reference:
         self._buffers = Buffers(self._module)
         self.working, self.coarsest = working, coarsest
         self.work = self.last_work = 0
+
+    @cached_property
+    def with_zeroed_padding(self) -> "Reference | None":
+        """The model as `nn.TransformerEncoder`'s fast path reads it. None for a model without that path."""
+        if not _last_encoder_layers(self._module):
+            return None
+        twin = Reference(self._module, self._cast, self.working, self.coarsest)
+        for layer in _last_encoder_layers(twin._module):
+            layer.register_forward_hook(_zero_padding, with_kwargs=True)
+        return twin
 
     def truth(self, call: Call) -> Truth:
         shadow, given = Shadow(self.working), call.to(self._cast)
@@ -86,6 +98,18 @@ class Reference:
         finally:
             self.work, self.last_work = self.work + mode.work, mode.work
         return trees.leaves(output), side_effects(given, used, self._buffers)
+
+
+def _last_encoder_layers(model: nn.Module) -> list[nn.Module]:
+    encoders = (each for each in model.modules() if isinstance(each, nn.TransformerEncoder))
+    return [each.layers[-1] for each in encoders if getattr(each, "use_nested_tensor", False)]
+
+
+def _zero_padding(layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor) -> Tensor:
+    padding = kwargs.get("src_key_padding_mask")
+    if padding is None or kwargs.get("src_mask") is not None:
+        return output
+    return output.masked_fill((padding != 0)[..., None], 0)
 
 
 def close(first: Tensor, second: Tensor) -> bool:
