@@ -44,7 +44,6 @@ class Tape(TorchFunctionMode):
         self._count, self._snapshot, self._site = 0, Snapshots(), visit.site
         self._path: list[str] = []
         self._titles = {name: names.get(place) for place, (name, _) in enumerate(part.module.named_modules())}
-        self._parameters: set[str] = set()
         module = tapped(part.module, self)
 
         def recorded(*args: Any, **kwargs: Any) -> Any:
@@ -118,8 +117,10 @@ class Tape(TorchFunctionMode):
         # Fragments run side by side, and none may see what another writes in place.
         own = {name: each if isinstance(each, nn.Parameter) else _copy(each) for name, each in given.items()}
         for name in sorted(given.keys() - inputs):
-            keep = module.register_parameter if isinstance(own[name], nn.Parameter) else module.register_buffer
-            keep(name.removeprefix("self."), own[name])  # type: ignore[arg-type]
+            if isinstance(weight := own[name], nn.Parameter):
+                module.register_parameter(name.removeprefix("self."), weight)
+            else:
+                module.register_buffer(name.removeprefix("self."), weight)
         return Part(module, Call(tuple(own[name] for name in inputs)))
 
 
