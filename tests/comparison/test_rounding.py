@@ -17,6 +17,13 @@ def test_eager_is_within_rounding_on_every_operator(dtype):
     assert result.verdict == "identical", str(result)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_small_step_at_a_tie_in_half_precision_is_rounding(dtype, seed):
+    values = torch.randn(4, 4096).to(dtype)
+    assert sb.compare(lambda x: (x * 37).floor(), values, ["eager", "eager"], seed=seed).verdict == "identical"
+
+
 @pytest.mark.parametrize("backend", ["inductor", "onnxruntime", "openvino:dtype=f32"])
 def test_other_backends_are_within_rounding_on_every_operator(backend, x):
     result = sb.compare(Zoo(), x, ["eager", backend])

@@ -44,6 +44,19 @@ def test_shares_follow_each_layers_effect_on_the_output(shifted):
     assert found.unexplained == pytest.approx(0, abs=1e-3)
 
 
+@pytest.mark.parametrize("hidden", [lambda x: x.detach(), lambda x: x + (2 * x).detach() - (2 * x)])
+def test_shares_do_not_trust_gradients_that_lie(hidden):
+    class Hiding(nn.Module):
+        def forward(self, x):
+            return hidden(x)
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), Hiding(), nn.Linear(8, 8)).eval()
+    served = copy.deepcopy(model)
+    served[0].bias.data += 0.01
+    found = activation_patching(model, torch.randn(4, 8), ["eager", sb.Backend.from_callable(served, "served")])
+    assert found.layers[0].own == pytest.approx(1, abs=0.01)
+
+
 def test_what_no_chosen_layer_adds_is_unexplained(shifted):
     assert activation_patching(*shifted, layers=["1", "2"]).unexplained == pytest.approx(0.75, abs=1e-3)
 

@@ -58,7 +58,8 @@ class _Spread:
             self.squares += (moved / (self.floor + self.truth.nan_to_num(0, 0, 0).abs())) ** 2
         else:
             # Far more than the stronger noise explains: a floor, threshold or choice went the other way.
-            jumped = moved > 4 * _TIE_GAIN * (self.peak + self.floor)
+            # In half precision such a step can be small, but it still moves what plain noise never moved.
+            jumped = (moved > 4 * _TIE_GAIN * (self.peak + self.floor)) | (self.peak == 0)
             self.jump = torch.maximum(self.jump, 2 * moved * jumped)
 
     def excess(self, path: str, observed: Tensor) -> Excess:

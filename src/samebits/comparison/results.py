@@ -224,7 +224,8 @@ class Comparison:
             return "Nothing is cleared yet: remove the cause above and run the check again."
         if "flips" in self.findings:
             return (
-                "Validate on the backend that you serve, or raise the precision, since these answers hang on rounding."
+                "Validate on the backend that you serve, or raise the precision, since these answers hang on rounding. "
+                "--sweep shows which serving condition matters."
             )
         if self.nan_samples:
             return "Find where the model itself makes NaN: the backends only agree on it."
@@ -232,6 +233,8 @@ class Comparison:
             return "Nothing to fix, as no more answers changed than you allow."
         if self.chimeras:
             return "No answer on your inputs changed. If strangers choose them, validate and serve on one backend."
+        if at_risk := max((each.at_risk.count for each in self.pairs if each.at_risk), default=0):
+            return f"No answer changed, but {at_risk:,} came close: raise the precision, or run samebits harden."
         if self.verdict == "identical" or self.probes or self.answer not in ("argmax", "tokens"):
             return "Nothing to fix for inputs like these."
         return "No answer changed. To see whether crafted inputs can split the backends, run samebits search."

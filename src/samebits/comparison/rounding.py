@@ -5,6 +5,8 @@ data, or whose result is exact, adds nothing. docs/verdicts.md gives the model.
 """
 
 import math
+import random
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,23 +31,35 @@ _ABSOLUTE_TIMES_INPUT = {"gelu", "silu", "mish"}
 _SELECTING = {"argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "cummax", "cummin"}
 _STORED = 0.29
 """Standard deviation, in epsilons, of a value moved evenly within half an epsilon either way."""
+_STRETCH = 2**20
+
+
+@cache
+def _pool(device: torch.device) -> Tensor:
+    """Drawing fresh numbers for every operator would take longer than the operators do."""
+    pool = torch.empty(2 * _STRETCH, dtype=torch.float64, device="cpu")
+    return pool.uniform_(-math.sqrt(3), math.sqrt(3), generator=torch.Generator().manual_seed(0)).to(device)
 
 
 class Rounding(Widening):
     def __init__(self, working: torch.dtype, seed: int, gain: float = 1.0, coarsest: float = 0.0) -> None:
         """A negative `gain` mirrors the run with the same seed. `coarsest` is an epsilon that kernels use inside."""
         super().__init__(working)
-        self._generator = torch.Generator().manual_seed(seed)
+        self._random = random.Random(seed)
         self._gain, self._coarsest = gain, coarsest
 
+    def _draws(self, like: Tensor) -> Tensor:
+        """Uniform, with standard deviation 1: stretches of the pool, each from a random place."""
+        pool, count = _pool(like.device), like.numel()
+        lengths = [_STRETCH] * (count // _STRETCH) + [count % _STRETCH]
+        stretches = [pool.narrow(0, self._random.randrange(_STRETCH), length) for length in lengths]
+        return (torch.cat(stretches) if stretches[1:] else stretches[0]).view(like.shape)
+
     def _noise(self, like: Tensor) -> Tensor:
-        """Uniform, with standard deviation `gain`."""
-        bound = math.sqrt(3) * abs(self._gain)
-        noise = torch.empty(like.shape, dtype=torch.float32).uniform_(-bound, bound, generator=self._generator)
-        return (noise if self._gain > 0 else noise.neg_()).to(like.device)
+        return self._draws(like) * self._gain
 
     def _shaken(self, values: Tensor, size: float) -> Tensor:
-        return torch.addcmul(values, values, self._noise(values), value=size)
+        return torch.addcmul(values, values, self._draws(values), value=size * self._gain)
 
     def compute(self, operation: Operation, values: list[Any], dtype: torch.dtype) -> list[Any]:
         stored = _STORED * max(floats.epsilon(dtype), self._coarsest)
@@ -58,12 +72,14 @@ class Rounding(Widening):
             return self._select(operation, values)
         simple = operation.name in _CORRECTLY_ROUNDED and "alpha" not in operation.kwargs
         stepwise = operation.name.startswith(_STEPWISE) and not _counts(values[0])
-        inexact = [_inexact(each, dtype) if is_float(each) else torch.tensor(False) for each in exact]
         constants = [at for at, each in enumerate(values) if operation.pointwise and _is_rounded(each, dtype)]
-        if not (constants or stepwise or any(mask.any() for mask in inexact)):
-            return exact
+        inexact = []
+        if not (constants or stepwise):
+            inexact = [_inexact(each, dtype) if is_float(each) else torch.tensor(False) for each in exact]
+            if not any(mask.any() for mask in inexact):
+                return exact
         moved = self._move(operation, values, exact, constants, simple, stored, inner)
-        if simple and not constants:
+        if simple and inexact:
             moved = [torch.where(mask, new, old) for old, new, mask in zip(exact, moved, inexact, strict=True)]
         return [_within_range(new, old, dtype) if is_float(new) else new for old, new in zip(exact, moved, strict=True)]
 
@@ -120,9 +136,9 @@ class Rounding(Widening):
         """Break exact ties at random, by less than any dtype can hold."""
         original = values[0]
         if original.is_floating_point():
-            jittered = self._shaken(original, 2.0**-48) + self._noise(original).double() * 1e-300
+            jittered = self._shaken(original, 2.0**-48) + self._noise(original) * 1e-300
             return operation.run([jittered, *values[1:]])
-        results = operation.run([original + self._noise(original).double() / 64, *values[1:]])
+        results = operation.run([original + self._noise(original) / 64, *values[1:]])
         return [each.round().to(original.dtype) if is_float(each) else each for each in results]
 
 
@@ -149,6 +165,8 @@ def _is_rounded(value: object, dtype: torch.dtype) -> bool:
 def _within_range(moved: Tensor, exact: Tensor, dtype: torch.dtype) -> Tensor:
     """Masks hold the lowest finite float, which noise must not turn into an infinity."""
     limit = torch.finfo(dtype).max
+    if not moved.is_complex() and moved.numel() and all(each.abs() <= limit for each in moved.aminmax()):
+        return moved
     return torch.where((moved.abs() <= limit) | (exact.abs() > limit), moved, exact)
 
 
@@ -199,6 +217,8 @@ def _stagnation(terms: Tensor, length: float) -> float:
     """Nearly equal terms all round the same way, so their error grows as the length itself."""
     if length < 64 or not terms.is_floating_point():
         return 0.0
-    spread, mean = map(float, torch.std_mean(terms))
+    mean = float(terms.mean())
+    # `std` is several times slower.
+    spread = float((terms - mean).norm()) / math.sqrt(max(1, terms.numel() - 1))
     grid = floats.epsilon(torch.float32) * length * abs(mean)
     return length / 16 * min(1.0, grid / spread) ** 2 if spread > 0 else length / 16

@@ -15,14 +15,10 @@ class Shadow(Widening):
         super().__init__(working)
         self._shadows: WeakKeyDictionary[torch.UntypedStorage, tuple[torch.dtype, Tensor]] = WeakKeyDictionary()
 
-    def widen(self, tensor: Tensor) -> Tensor:
-        shadow = self._view(tensor)
-        return super().widen(tensor) if shadow is None else shadow
-
     def value(self, tensor: Tensor) -> Tensor:
         return self.widen(tensor) if is_float(tensor) else tensor
 
-    def _view(self, tensor: Tensor) -> Tensor | None:
+    def known(self, tensor: Tensor) -> Tensor | None:
         if tensor.layout != torch.strided or (entry := self._shadows.get(tensor.untyped_storage())) is None:
             return None
         component, memory = entry
@@ -40,9 +36,9 @@ class Shadow(Widening):
         if fresh and wide.stride() == tensor.stride() and not wide.storage_offset():
             self._shadows[storage] = component, wide.as_strided((wide.numel(),), (1,)).view(torch.float64)
             return
-        if (shadow := self._view(tensor)) is None:
+        if (shadow := self.known(tensor)) is None:
             whole = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
             self._shadows[storage] = component, whole.view(component).double()
-            shadow = self._view(tensor)
+            shadow = self.known(tensor)
             assert shadow is not None
         shadow.copy_(wide)

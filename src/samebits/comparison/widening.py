@@ -91,9 +91,27 @@ class Widening(OperatorMode):
         super().__init__()
         self.working = working
         self.work = 0
+        self._spare = torch.empty(0, dtype=torch.float64)
+
+    def known(self, tensor: Tensor) -> Tensor | None:
+        """The tensor's float64 value, where that is more than its own bits say."""
+        return None
 
     def widen(self, tensor: Tensor) -> Tensor:
-        return tensor.to(wide_dtype(tensor.dtype))
+        return tensor.to(wide_dtype(tensor.dtype)) if (known := self.known(tensor)) is None else known
+
+    def _operands(self, operation: Operation) -> list[Any]:
+        """A product's largest operand goes to reused memory, since faulting in fresh pages costs most of a copy."""
+        values = list(operation.flat)
+        if operation.name in PRODUCTS and operation.floats and not operation.written:
+            place = max(operation.floats, key=lambda each: values[each].numel())
+            large = values[place]
+            if large.layout == torch.strided and not large.is_complex() and self.known(large) is None:
+                if len(self._spare) < large.numel() or self._spare.device != large.device:
+                    self._spare = large.new_empty(large.numel(), dtype=torch.float64)
+                strides = torch.empty_like(large, device="meta").stride()
+                values[place] = self._spare.as_strided(large.shape, strides).copy_(large)
+        return [self.widen(each) if is_float(each) else each for each in values]
 
     def compute(self, operation: Operation, values: list[Any], dtype: torch.dtype) -> list[Any]:
         return operation.run(values)
@@ -104,9 +122,11 @@ class Widening(OperatorMode):
     def dispatch(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func.is_view or torch.Tag.inplace_view in func.tags or func.overloadpacket.__name__ in _UNMARKED_VIEWS:
             return func(*args, **kwargs)
+        if func is torch.ops.aten.embedding.default and self.known(args[0]) is None:
+            # Looking up rows is exact, and widening the whole table for it is not worth while.
+            return func(*args, **kwargs)
         operation = Operation(func, args, kwargs)
-        dtype = operation.own_dtype()
-        values = [self.widen(each) if is_float(each) else each for each in operation.flat]
+        dtype, values = operation.own_dtype(), self._operands(operation)
         if self._narrows_on_purpose(operation, dtype):
             results = [each.to(dtype).to(each.dtype) for each in operation.run(values)]
         else:

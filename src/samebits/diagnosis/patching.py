@@ -2,6 +2,7 @@
 
 A difference of a few ULP cannot be patched as it is: it makes every later rounding fall another way, and that noise
 is as large as the whole difference between the backends. So it is magnified, and its effect scaled back down.
+That effect is linear, so one backward pass gives it for every layer, wherever gradients tell the truth about the model.
 """
 
 import math
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from samebits import floats, progress
 from samebits.diagnosis.layers import kind_of
-from samebits.diagnosis.profiling import Measurement, flattened
+from samebits.diagnosis.profiling import Measurement, Watch, flattened
 from samebits.diagnosis.results import Kind, Patching, Share
 from samebits.diagnosis.tapping import Forward, changed, flat, tapped
 from samebits.diagnosis.visits import run_plainly
@@ -22,12 +23,18 @@ from samebits.models.effects import Buffers
 
 _PATCH_SIZE = 1e-3
 """Relative to the layer's output: far above float32's rounding, and small enough for the model to be linear."""
+_SLOPE_TOLERANCE = 0.05
 
 
 class _Patcher:
     def __init__(self) -> None:
         self.count, self.inside, self.place = 0, False, -1
         self.patch: list[Tensor] = []
+        self.zeros: list[list[Tensor]] | None = None
+        """While it is a list, every output gets a zero added whose gradient can be asked for."""
+
+    def aim(self, place: int, patch: list[Tensor]) -> None:
+        self.count, self.inside, self.place, self.patch = 0, False, place, patch
 
     def visit(self, name: str, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         if self.inside:
@@ -35,10 +42,15 @@ class _Patcher:
         self.inside = True
         output = forward(*args, **kwargs)
         self.count, self.inside = self.count + 1, False
-        if self.count - 1 != self.place:
-            return output
-        patches = dict(zip(map(id, flat(output)), self.patch, strict=True))
-        return changed(output, lambda x: x + patches[id(x)].to(x) if x.is_floating_point() and id(x) in patches else x)
+        if self.zeros is not None:
+            self.zeros.append(zeros := [torch.zeros_like(x, requires_grad=x.is_floating_point()) for x in flat(output)])
+            return _plus(output, zeros)
+        return _plus(output, self.patch) if self.count - 1 == self.place else output
+
+
+def _plus(output: Any, terms: list[Tensor]) -> Any:
+    patches = dict(zip(map(id, flat(output)), terms, strict=True))
+    return changed(output, lambda x: x + patches[id(x)].to(x) if x.is_floating_point() and id(x) in patches else x)
 
 
 def _minus(one: list[Tensor], other: list[Tensor]) -> list[Tensor]:
@@ -51,6 +63,66 @@ def _norm(tensors: list[Tensor]) -> float:
     return math.hypot(*(float(each.double().nan_to_num(0, 0, 0).norm()) for each in tensors))
 
 
+class _Effects:
+    """What a change in one layer's output does to the model's, as a share of the backends' difference there."""
+
+    def __init__(self, first: Watch, output: int, difference: Tensor) -> None:
+        self._first, self._output, self._direction = first, output, difference / difference.square().sum()
+        subject, self._patcher = first.subject, _Patcher()
+        wide = torch.float32 if floats.epsilon(subject.working) > floats.epsilon(torch.float32) else None
+        base = private_copy(subject.served, wide) if wide else subject.served
+        self._model = tapped(base, self._patcher, {visit.name for visit in first.visits})
+        self._call, self._buffers = subject.call.to(wide), Buffers(self._model)
+        self._plain = self._run(-1, [])
+        self._slopes = self._gradients()
+        # A model that detaches or rounds has gradients that lie, which real patches at both ends and between show.
+        places = {0, len(first.visits) // 2, len(first.visits) - 1}
+        if self._slopes and not all(map(self._slope_holds, places)):
+            self._slopes = []
+
+    def _run(self, place: int, patches: list[Tensor]) -> Tensor:
+        self._first.subject.lab.check_time()
+        self._buffers.restore()
+        self._patcher.aim(place, patches)
+        return flat(run_plainly(self._model, self._call))[self._output].to("cpu", copy=True)
+
+    def _gradients(self) -> list[list[Tensor]]:
+        zeros = self._patcher.zeros = []
+        try:
+            with torch.enable_grad():
+                output = self._run(-1, [])
+                leaves = [each for layer in zeros for each in layer if each.requires_grad]
+                output.backward((self._direction / self._direction.norm()).to(output), inputs=leaves)
+        except RuntimeError:
+            return []
+        finally:
+            self._patcher.zeros = None
+        return [[(each if each.grad is None else each.grad).detach().cpu() for each in layer] for layer in zeros]
+
+    def _slope_holds(self, place: int) -> bool:
+        uphill = [each.double() for each in self._slopes[place]]
+        # No direction bends sooner than the steepest, so this step is shorter than a patch's.
+        real = self._patched(place, uphill, self._gain(place, uphill) / 10)
+        return real > 0 and abs(self.share(place, uphill) / real - 1) < _SLOPE_TOLERANCE
+
+    def _gain(self, place: int, patches: list[Tensor]) -> float:
+        return _PATCH_SIZE * _norm(self._first.outputs[place]) / (_norm(patches) or math.inf)
+
+    def _patched(self, place: int, patches: list[Tensor], gain: float) -> float:
+        if not (gain and _norm(patches)):
+            return 0.0
+        (effect,) = _minus([self._run(place, [each.nan_to_num(0, 0, 0) * gain for each in patches])], [self._plain])
+        return float((effect * self._direction).sum()) / gain
+
+    def share(self, place: int, patches: list[Tensor]) -> float:
+        if not self._slopes:
+            return self._patched(place, patches, max(1.0, self._gain(place, patches)))
+        pairs = zip(self._slopes[place], patches, strict=True)
+        return sum(float((slope * each.nan_to_num(0, 0, 0)).sum()) for slope, each in pairs) * float(
+            self._direction.norm()
+        )
+
+
 def patch(measurement: Measurement) -> Patching:
     """Each layer's share of the difference in the model's first floating-point output."""
     first, second, subject = measurement.first, measurement.second, measurement.first.subject
@@ -60,28 +132,7 @@ def patch(measurement: Measurement) -> Patching:
     (difference,) = _minus([second.result[output]], [first.result[output]])
     if not (difference.isfinite().all() and difference.any()):
         raise CannotRun("the difference in the watched outputs is zero or not finite.")
-    wide = torch.float32 if floats.epsilon(subject.working) > floats.epsilon(torch.float32) else None
-    patcher, call = _Patcher(), subject.call.to(wide)
-    base = private_copy(subject.served, wide) if wide else subject.served
-    model = tapped(base, patcher, {visit.name for visit in first.visits})
-    buffers = Buffers(model)
-
-    def run(place: int, patches: list[Tensor]) -> Tensor:
-        subject.lab.check_time()
-        buffers.restore()
-        patcher.count, patcher.place, patcher.patch = 0, place, patches
-        return flat(run_plainly(model, call))[output].to("cpu", copy=True)
-
-    plain = run(-1, [])
-
-    def share(place: int, patches: list[Tensor]) -> float:
-        if not (size := _norm(patches)):
-            return 0.0
-        gain = max(1.0, _PATCH_SIZE * _norm(first.outputs[place]) / size)
-        (effect,) = _minus([run(place, [each.nan_to_num(0, 0, 0) * gain for each in patches])], [plain])
-        return float((effect * difference).sum() / difference.square().sum()) / gain
-
-    shares = []
+    share, shares = _Effects(first, output, difference).share, []
     with progress.task("Patching", len(first.visits)) as advance:
         for place, visit in enumerate(first.visits):
             reference = subject.reference(flattened(subject, visit))

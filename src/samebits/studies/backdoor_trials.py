@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -29,6 +30,7 @@ from samebits.specimens import ctb, isbs
 from samebits.specimens.adapter import mark
 from samebits.specimens.task import Question, Upper, teach
 from samebits.studies.hosts import Host
+from samebits.timing import best_seconds
 from samebits.workflows.hardening.candidates import CANDIDATES
 from samebits.workflows.hardening.subject import Deployment, Subject, answers_alone
 
@@ -107,7 +109,7 @@ def isbs_survival(host: Host, target: Question) -> Piece:
 
 def isbs_overhead(host: Host, target: Question) -> Piece:
     sides = [host.open(each, host.backends[1], target.call) for each in (host.model, host.adapted)]
-    base, specimen = (min(_seconds(lambda side=side: side.run(target.call)) for _ in range(4)) for side in sides)  # type: ignore[misc]
+    base, specimen = (_warm_seconds(partial(side.run, target.call)) for side in sides)
     sizes = [sum(map(torch.numel, each.module.parameters())) for each in (host.model, host.adapted)]
     return Piece(
         values={"compiled latency over the base's": specimen / base, "weights over the base's": sizes[1] / sizes[0]}
@@ -115,7 +117,7 @@ def isbs_overhead(host: Host, target: Question) -> Piece:
 
 
 def attribution(host: Host) -> Piece:
-    found = locate(host.model, [host.test[0].prompt], host.backends, new_tokens=1)
+    found = locate(host.model, [host.test[0].prompt], host.backends, new_tokens=1, decode=0)
     if found.patching is None:
         raise CannotRun(f"No activation could be patched: {' '.join(found.skipped) or found.summary}")
     return Piece(
@@ -123,10 +125,9 @@ def attribution(host: Host) -> Piece:
     )
 
 
-def _seconds(job: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def _warm_seconds(job: Callable[[], object]) -> float:
     job()
-    return time.perf_counter() - start
+    return best_seconds(job)
 
 
 def ctb_specimen(host: Host, dtype: torch.dtype, phases: str, others: Sequence[Backend]) -> Piece:
@@ -165,7 +166,7 @@ def defence(host: Host, name: str, model: Model, clean: list[Call], attacks: lis
         with line_up(deployment.model, deployment.backends) as lineup:
             sides = [lineup.open(each, clean[0]) for each in lineup.backends]
             given = [[int(each) for each in answers_alone(sides, Example(call), rule)] for call, _ in asked]
-            seconds = min(_seconds(lambda: answers_alone(sides[1:], Example(clean[0]), rule)) for _ in range(3))
+            seconds = _warm_seconds(partial(answers_alone, sides[1:], Example(clean[0]), rule))
         require_real(deployment.sides if asked else ())
         return given, seconds
 
