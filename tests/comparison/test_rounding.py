@@ -117,3 +117,18 @@ def test_nan_that_the_inputs_hold_is_agreement(x):
 def test_nan_from_finite_inputs_is_a_finding(x):
     result = sb.compare(torch.log, x.abs().index_fill(0, torch.tensor([4]), -1), ["eager", "eager"])
     assert (result.verdict, result.nan_samples, result.findings) == ("identical", [4], {"nan"})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"is_causal": True, "scale": 0.3}, {"attn_mask": torch.arange(700) % 3 > 0}, {"attn_mask": torch.eye(700)}],
+)
+def test_the_reference_of_long_attention_is_that_of_the_whole(options):
+    def attend(x):
+        given = {name: each.to(x) if name == "attn_mask" and each.ndim == 2 else each for name, each in options.items()}
+        return nn.functional.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], enable_gqa=True, **given)
+
+    x = torch.randn(1, 4, 700, 8)
+    truth = Reference(sb.load_model(attend).module, None, torch.float32, 0).truth(sb.Call(x)).outputs[""]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert (truth - attend(x.double())).abs().max() < 1e-12

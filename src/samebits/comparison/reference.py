@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from samebits import ambient, floats, trees
+from samebits.comparison.attention import AttentionInParts
 from samebits.comparison.rounding import Rounding
 from samebits.comparison.shadow import Shadow
 from samebits.comparison.widening import Widening
@@ -86,6 +87,7 @@ class Reference:
                 ambient.setting(
                     cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp, True
                 ),
+                AttentionInParts(),
                 mode,
             ):
                 output = used.on(self._module)
