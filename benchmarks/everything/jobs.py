@@ -11,7 +11,7 @@ import torch
 
 import samebits as sb
 
-SEARCH_PASSES = 24
+SEARCH_PASSES = 12
 TEST = "def test_same(samebits):\n    assert samebits.compare({!r}, {!r}, on={!r}, limit={}).verdict == 'rounding'\n"
 
 
@@ -70,7 +70,7 @@ class Jobs:
     def _searching(self, searched, chimera_passes):
         """As many single forward passes as the search spent."""
         passes = sum(chimera_passes) + SEARCH_PASSES * (searched - len(chimera_passes))
-        return self._times(passes / 4, "passes", 4, 1)
+        return self._times(passes / 2, "passes", 2, 1)
 
     def python_run(self, count):
         calls = [self.bare.one_pass(each) for each in self.bare.batches(count)]

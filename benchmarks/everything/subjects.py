@@ -30,7 +30,7 @@ SUBJECTS = {
     "BERT": Subject("google-bert/bert-base-uncased", "AutoModel", "prompts", head="AutoModelForSequenceClassification"),
     "GPT-2": Subject("openai-community/gpt2", "AutoModelForCausalLM", "prompts"),
     "Flan-T5": Subject("google/flan-t5-small", "AutoModelForSeq2SeqLM", "prompts"),
-    "Whisper": Subject("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", "sounds", small=2),
+    "Whisper": Subject("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", "sounds", small=1),
 }
 PROCESSORS = {"images": "AutoImageProcessor", "prompts": "AutoTokenizer", "sounds": "AutoFeatureExtractor"}
 

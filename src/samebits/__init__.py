@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from samebits.reports.sarif import write_sarif as write_sarif
     from samebits.reports.writing import write_html as write_html
     from samebits.reports.writing import write_json as write_json
-    from samebits.workflows.auditing import Audit as Audit
+    from samebits.workflows.audit_results import Audit as Audit
     from samebits.workflows.auditing import audit as audit
     from samebits.workflows.hardening.results import Hardening as Hardening
     from samebits.workflows.hardening.trying import harden as harden
@@ -79,7 +79,8 @@ _HOMES = {
     "detection.scanning": ("scan",),
     "detection.results": ("Scan",),
     "defences.adversarial": ("adversarial_training",),
-    "workflows.auditing": ("Audit", "audit"),
+    "workflows.audit_results": ("Audit",),
+    "workflows.auditing": ("audit",),
     "chimeras.saving": ("save_chimeras",),
     "reports.writing": ("write_html", "write_json"),
     "workflows.recording": ("Record", "record"),

@@ -42,5 +42,9 @@ class AttentionInParts(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        plain = func is scaled_dot_product_attention and set(types) <= {Tensor} and not any(each.is_nested for each in args[:1])
+        plain = (
+            func is scaled_dot_product_attention
+            and set(types) <= {Tensor}
+            and not any(each.is_nested for each in args[:1])
+        )
         return (_in_parts if plain else func)(*args, **kwargs or {})

@@ -8,7 +8,7 @@ from samebits.chimeras.results import Search
 from samebits.comparison.results import Comparison
 from samebits.errors import printable
 from samebits.reports.failing import FailOn, failing, unmade
-from samebits.workflows.auditing import Audit
+from samebits.workflows.audit_results import Audit
 
 Checked = Comparison | Search | Audit
 Outcome = Literal["passed", "noted", "failed", "unknown", "skipped"]

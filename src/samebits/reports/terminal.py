@@ -16,7 +16,7 @@ from samebits.diagnosis.results import Location
 from samebits.errors import printable
 from samebits.reports import tables
 from samebits.studies.chimera_study import Study
-from samebits.workflows.auditing import Audit
+from samebits.workflows.audit_results import Audit
 from samebits.workflows.hardening.results import Hardening
 from samebits.workflows.recording import Record
 from samebits.workflows.sweeping import Sweep

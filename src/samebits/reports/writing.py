@@ -9,7 +9,7 @@ from samebits.comparison.results import Comparison
 from samebits.detection.results import Scan
 from samebits.diagnosis.results import Location
 from samebits.files import write_atomically
-from samebits.workflows.auditing import Audit
+from samebits.workflows.audit_results import Audit
 from samebits.workflows.hardening.results import Hardening
 from samebits.workflows.sweeping import Sweep
 
