@@ -189,3 +189,12 @@ def test_a_markdown_fence_around_prompts_is_no_prompt(tmp_path, name, inside):
     (tmp_path / name).write_text(f"\n```{name[2:]}\r\n{inside}\r\n```\r\n", newline="")
     (prompt,) = read_prompts(tmp_path / name, None)
     assert (prompt.text, prompt.name) == ("Hi there", f"line {3 + (name == 'p.csv')} of {name}")
+
+
+@pytest.mark.parametrize("rows", ['"Never closed\nNext\nLast', '"One\nNext\n"Two', '"Hello" she said\nNext'])
+def test_a_stray_quote_swallows_no_prompts(tmp_path, rows):
+    (file := tmp_path / "p.csv").write_text('"My" title\nprompt\n"Two\nlines, ""quoted"" " \n5" wide\n')
+    assert [each.text for each in read_prompts(file, None)] == ['Two\nlines, "quoted"', '5" wide']
+    file.write_text(file.read_text() + rows)
+    with pytest.raises(sb.UsageError, match="line 6 "):
+        read_prompts(file, None)

@@ -8,50 +8,59 @@ from dataclasses import replace
 from pathlib import Path
 
 from samebits.errors import UsageError
-from samebits.inputs import audio
+from samebits.inputs import pictures, sounds
 from samebits.inputs.arrays import open_npy
-from samebits.inputs.pictures import SUFFIXES, UNREADABLE, read_picture
-from samebits.inputs.sample import Needs, Sample, Source
+from samebits.inputs.audio import open_clip
+from samebits.inputs.sample import Listening, Needs, Sample, Source, is_saved_chimera
 from samebits.inputs.tables import read_table
 from samebits.trees import MAX_DEPTH
 
-_SAVED_ARRAY = re.compile(r"(.*/)?\d{5,}-[\w-]*-[0-9a-f]{8}\.npy")
-"""The name of a saved chimera that is no picture."""
-
 
 def open_folder(folder: Path, needs: Needs) -> Source:
+    """Sounds for a model that takes them, and else pictures. Saved chimeras count as either."""
     files = sorted(_files(folder, ()))
-    if needs.sound and (_ending_in(audio.SUFFIXES, files) or not any(map(_SAVED_ARRAY.fullmatch, files))):
-        if foreign := _ending_in(audio.UNREADABLE, files):
-            raise UsageError(
-                f"Cannot read the sound {foreign[0]} in {folder}: convert it to WAV or FLAC, or remove it."
-            )
-        if not (clips := _ending_in(audio.SUFFIXES, files)):
-            raise UsageError(f"The folder {folder} holds no sound: name one with .wav, .flac or similar files in it.")
-        return audio.open_clips({name: folder / name for name in clips}, needs.sound)
-    if foreign := _ending_in(UNREADABLE, files):
-        raise UsageError(f"Cannot read the image {foreign[0]} in {folder}: convert it to PNG or JPEG, or remove it.")
-    names = [name for name in files if Path(name).suffix.lower() in SUFFIXES or _SAVED_ARRAY.fullmatch(name)]
+    kind, reader, formats = ("sound", sounds, "WAV or FLAC") if needs.sound else ("image", pictures, "PNG or JPEG")
+    if foreign := next((name for name in files if _suffix(name) in reader.UNREADABLE), None):
+        raise UsageError(f"Cannot read the {kind} {foreign} in {folder}: convert it to {formats}, or remove it.")
+    names = [name for name in files if _suffix(name) in reader.SUFFIXES or is_saved_chimera(name, ".npy")]
     if not names:
-        raise UsageError(f"The folder {folder} holds no images: name one with .png, .jpg or similar files in it.")
+        raise UsageError(f"The folder {folder} holds no {kind}s: name one with {formats} files in it.")
+    return _sounds(folder, names, needs.sound) if needs.sound else _pictures(folder, names, needs)
+
+
+def _sounds(folder: Path, names: list[str], listening: Listening) -> Source:
+    def source(name: str) -> Source:
+        if _suffix(name) == ".npy":
+            return Source(1, lambda: iter([_saved_array(folder, name)]))
+        return open_clip(folder / name, name, listening)
+
+    clips = [source(name) for name in names]
+    return Source(sum(each.count for each in clips), lambda: (sample for each in clips for sample in each.read()))
+
+
+def _pictures(folder: Path, names: list[str], needs: Needs) -> Source:
     labels = _labels(folder, names)
 
     def read(name: str) -> Sample:
-        if name.endswith(".npy"):
-            return replace(next(open_npy(folder / name, needs).read()), name=name, alone=True)
-        return read_picture(folder / name, name, labels.get(name), needs)
+        if _suffix(name) == ".npy":
+            return _saved_array(folder, name)
+        return pictures.read_picture(folder / name, name, labels.get(name), needs)
 
     return Source(len(names), lambda: map(read, names))
 
 
-def _ending_in(suffixes: set[str], names: list[str]) -> list[str]:
-    return [name for name in names if Path(name).suffix.lower() in suffixes]
+def _saved_array(folder: Path, name: str) -> Sample:
+    return replace(next(open_npy(folder / name, Needs()).read()), name=name, alone=True)
+
+
+def _suffix(name: str) -> str:
+    return Path(name).suffix.lower()
 
 
 def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[str]:
     """Links are followed, except one that leads back to a folder above it."""
     if len(above) > MAX_DEPTH:
-        raise UsageError(f"{folder} lies more than {MAX_DEPTH} folders deep: move its images up.")
+        raise UsageError(f"{folder} lies more than {MAX_DEPTH} folders deep: move its files up.")
     above = (*above, folder.resolve())
     for entry in os.scandir(folder):
         if entry.name.startswith((".", "__MACOSX")):
@@ -60,16 +69,6 @@ def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[str]:
             yield entry.name
         elif Path(entry).resolve() not in above:
             yield from (f"{entry.name}/{name}" for name in _files(Path(entry), above))
-
-
-def open_picture(file: Path, needs: Needs) -> Source:
-    return Source(1, lambda: iter([read_picture(file, file.name, None, needs)]))
-
-
-def open_sound(file: Path, needs: Needs) -> Source:
-    if needs.sound is None:
-        raise UsageError(f"{file} is a sound, and the model takes none: name a Whisper model, or give it arrays.")
-    return audio.open_clips({file.name: file}, needs.sound)
 
 
 def _key(name: str) -> str:

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from samebits.errors import SamebitsError, UsageError, brief
-from samebits.inputs import arrays, audio, folder, parquet, pictures
+from samebits.inputs import arrays, audio, folder, parquet, pictures, sounds
 from samebits.inputs.call import Call
 from samebits.inputs.sample import Needs, Sample, Source
 
@@ -42,11 +42,13 @@ def open_source(path: Path, needs: Needs, limit: int | None = None) -> Source:
     if path.is_dir():
         reader = folder.open_folder
     elif suffix in pictures.SUFFIXES:
-        reader = folder.open_picture
-    elif suffix in audio.SUFFIXES:
-        reader = folder.open_sound
+        reader = pictures.open_picture
+    elif suffix in sounds.SUFFIXES:
+        reader = audio.open_sound
     elif suffix in READERS:
         reader = READERS[suffix]
+    elif suffix in pictures.UNREADABLE | sounds.UNREADABLE:
+        raise UsageError(f"Cannot read {path}: convert a picture to PNG or JPEG, and a sound to WAV or FLAC.")
     else:
         raise UsageError(
             f"Cannot read {path}: give a folder of images or sounds, a file ending in {', '.join(READERS)}, "

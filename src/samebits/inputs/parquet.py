@@ -28,6 +28,10 @@ def open_parquet(file: Path, needs: Needs) -> Source:
             label = column.name
         elif types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
             numbers[column.name] = kind.to_pandas_dtype()
+    if pictures and needs.sound:
+        raise UsageError(
+            f"Sound is not read from Parquet: save the column {pictures[0]} of {file} as a folder of files."
+        )
     if len(pictures) > 1 or not (pictures or numbers) or not table.metadata.num_rows:
         raise UsageError(
             f"{file} has {table.metadata.num_rows} rows of {', '.join(table.schema_arrow.names)}: "

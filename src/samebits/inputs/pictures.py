@@ -10,31 +10,20 @@ from PIL import Image, ImageOps, PngImagePlugin
 from torch import Tensor
 
 from samebits.errors import UsageError, brief
-from samebits.inputs.sample import Needs, Sample
+from samebits.inputs.sample import Needs, Sample, Source
 
 MAX_PIXELS = 80_000_000
-SUFFIXES = {
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".ppm",
-    ".pgm",
-    ".pbm",
-    ".pnm",
-    ".avif",
-}
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+SUFFIXES |= {".ppm", ".pgm", ".pbm", ".pnm"}
 UNREADABLE = {".heic", ".heif", ".jxl", ".jp2", ".dng", ".dcm"}
 """Pictures all the same, so a folder that has them must not seem to have been checked whole."""
 # Naming the formats keeps a renamed file from reaching a plug-in, such as EPS, that runs another program.
 _FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF"]
 _CHIMERA_KEY = "samebits-chimera-axes"
+
+
+def open_picture(file: Path, needs: Needs) -> Source:
+    return Source(1, lambda: iter([read_picture(file, file.name, None, needs)]))
 
 
 def read_picture(file: Path | io.BytesIO, name: str, label: int | None, needs: Needs) -> Sample:

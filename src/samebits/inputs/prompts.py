@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.errors import UsageError, brief
+from samebits.inputs.sample import is_saved_chimera
 from samebits.inputs.tables import read_table, read_text
 
 SUFFIXES = (".txt", ".jsonl", ".csv")
@@ -60,7 +61,7 @@ def read_prompts(inputs: Any, limit: int | None) -> list[Prompt]:
 
 
 def _saved_chimeras(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[0-9]*-*.jsonl")) if folder.is_dir() else []
+    return sorted(file for file in folder.glob("*.jsonl") if is_saved_chimera(file.name, ".jsonl"))
 
 
 def _file_items(path: Path) -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 """What every file reader yields, and what it needs to know about the model."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,11 +21,17 @@ class Sample:
     """A saved chimera, which holds only at batch size 1."""
 
 
+def is_saved_chimera(name: str, suffix: str) -> bool:
+    """By the name that `save_chimeras` gives a file: the sample's index, its name and a digest."""
+    return re.fullmatch(rf"(.*/)?\d{{5,}}-[\w-]*-[0-9a-f]{{8}}{re.escape(suffix)}", name) is not None
+
+
 @dataclass(frozen=True)
 class Source:
     """A file or folder of samples, read on demand."""
 
     count: int
+    """Too high where an MP3's length can only be estimated."""
     read: Callable[[], Iterator[Sample]]
 
 

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from samebits.errors import UsageError
 
@@ -32,16 +33,35 @@ def _unfenced(text: str) -> str:
     return text
 
 
+def _reader(text: str, delimiter: str, strict: bool = False) -> Any:
+    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=strict)
+
+
+def _check_quotes(text: str, delimiter: str, header_line: int, path: Path) -> None:
+    """A quote that is never closed would make one cell of all the rows after it. Spaces after a quote do no harm."""
+    body = re.sub('" +', '"', "\n".join(text.split("\n")[header_line:]))
+    reader, done = _reader(body, delimiter, strict=True), 0
+    try:
+        for _ in reader:
+            done = reader.line_num
+    except csv.Error as error:
+        raise UsageError(
+            f"Cannot read line {header_line + done + 1} of {path} ({error}): "
+            "quote the whole of a cell that holds quotes, and double those inside."
+        ) from None
+
+
 def read_table(path: Path, columns: Collection[str]) -> list[tuple[int, dict[str, str]]]:
     """Line number and cells of each row under the first row that names all `columns`, in any letter case."""
     text = read_text(path)
     try:
         for delimiter in ",;\t|":
-            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+            reader = _reader(text, delimiter)
             headers = ([cell.strip().lower() for cell in row] for row in reader)
             header = next((names for names in headers if set(columns) <= set(names)), None)
             if header is None:
                 continue
+            _check_quotes(text, delimiter, reader.line_num, path)
             rows = []
             for row in reader:
                 if any(cell.strip() for cell in row[len(header) :]):
