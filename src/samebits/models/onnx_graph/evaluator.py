@@ -13,19 +13,8 @@ from torch import Tensor
 from samebits.errors import optional_module
 from samebits.models.onnx_graph.reading import from_array, to_array
 
-_SUMMING = {
-    "Attention",
-    "AveragePool",
-    "Conv",
-    "ConvTranspose",
-    "DeformConv",
-    "DFT",
-    "GridSample",
-    "GRU",
-    "LSTM",
-    "RNN",
-}
-_SUMMING |= {"Resize", "RoiAlign", "STFT"}
+_SUMMING = {"Attention", "AveragePool", "Conv", "ConvTranspose", "DeformConv", "DFT", "GridSample", "GRU", "LSTM"}
+_SUMMING |= {"Resize", "RNN", "RoiAlign", "STFT"}
 """Their error follows the size of the whole result, and not of each element."""
 
 
@@ -55,4 +44,5 @@ for _name in ("samebits::onnx_node", "samebits::onnx_sum"):
 def evaluate(op_type: str, content: str, opset: int, inputs: list[Tensor]) -> list[Tensor]:
     """The outputs that the node names. `content` is the node, serialised, in hexadecimal."""
     operator = torch.ops.samebits.onnx_sum if op_type in _SUMMING else torch.ops.samebits.onnx_node
-    return operator([each.detach() for each in inputs], content, opset)  # type: ignore[no-any-return]
+    outputs: list[Tensor] = operator([each.detach() for each in inputs], content, opset)
+    return outputs

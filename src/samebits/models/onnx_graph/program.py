@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from samebits.errors import optional_module
-from samebits.models.onnx_graph import arithmetic, layers, movement  # noqa: F401 (they fill the table)
+from samebits.models.onnx_graph import arithmetic, layers, movement, recurrent, windows  # noqa: F401 (they fill the table)
 from samebits.models.onnx_graph.evaluator import evaluate
 from samebits.models.onnx_graph.table import OPERATORS, Unusual
 
