@@ -95,3 +95,14 @@ def test_neither_runtime_starts_its_telemetry():
         "print(os.environ['ORT_DISABLE_TELEMETRY'])"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.split() == ["[]", "1"]
+
+
+def test_a_provider_that_takes_no_node_has_not_run(mlp, x, tmp_path):
+    # CPU builds have this provider, which takes none of the standard operators.
+    result = sb.compare(mlp, x, ["eager", f"onnxruntime:provider=Azure,file={export(mlp, x, tmp_path / 'a.onnx')}"])
+    assert (result.verdict, "AzureExecutionProvider" in str(result)) == ("inconclusive", True)
+
+
+def test_tf32_cannot_widen_what_counts_as_rounding_on_a_cpu(mlp, x):
+    with pytest.raises(sb.UsageError, match="only on the CUDA provider"):
+        sb.compare(mlp, x, ["eager", "onnxruntime:tf32=on"])

@@ -113,22 +113,25 @@ class Inductor(Eager):
             self._end_compiling()
         reasons = [reason for reason, count in torch_private.graph_breaks().items() if count > breaks.get(reason, 0)]
         self._breaks += len(reasons)
-        executed = self._executions - executions
+        skipped = torch_private.cudagraph_skips() > skips
+        self._fallback = self._fallback or self._shortfall(self._executions - executions, traced, reasons, skipped)
+        return output
+
+    def _shortfall(self, executed: int, traced: bool, breaks: list[str], skipped_capture: bool) -> str | None:
+        """Why the last call, in which `executed` compiled graphs ran, does not show the compiler at work."""
         if not executed:
-            cause = f"the graph broke at: {_first_line(reasons[0])}" if reasons else "its recompile limit was reached"
-            self._fallback = self._fallback or (
+            cause = f"the graph broke at: {_first_line(breaks[0])}" if breaks else "its recompile limit was reached"
+            return (
                 f"call {self.calls} ran uncompiled. Either {cause}, compiling failed quietly, or it is switched off: "
                 "run with TORCH_LOGS=dynamo, and unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_SUPPRESS_ERRORS."
             )
-        elif (reasons or executed > 1 or not traced) and not self.options.get("partial"):
-            cause = f" ({_first_line(reasons[0])})" if reasons else ""
-            self._fallback = self._fallback or (
+        if (breaks or executed > 1 or not traced) and not self.options.get("partial"):
+            cause = f" ({_first_line(breaks[0])})" if breaks else ""
+            return (
                 f"a graph break left part of the model uncompiled{cause}: remove it, "
                 "or add partial=on if that is how you serve it."
             )
-        elif torch_private.cudagraph_skips() > skips:
-            self._fallback = self._fallback or "no CUDA graph was captured: run with TORCH_LOGS=perf_hints to see why."
-        return output
+        return "no CUDA graph was captured: run with TORCH_LOGS=perf_hints to see why." if skipped_capture else None
 
     def evidence(self) -> Evidence:
         plain = super().evidence()

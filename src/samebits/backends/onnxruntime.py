@@ -55,6 +55,9 @@ class OnnxRuntime(Exported):
         name = options.get("provider", self._device.type.upper()).removesuffix("ExecutionProvider")
         known = {each.lower(): each for each in self._runtime.get_all_providers()}
         self._provider = known.get(f"{name}ExecutionProvider".lower(), name)
+        if options.get("tf32") and not self._provider.startswith("CUDA"):
+            # Declaring it widens what counts as rounding.
+            raise UsageError("TF32 exists only on the CUDA provider: add device=cuda, or drop tf32=.")
         self._seen: dict[str, Call] = {}
         self._lowered = check_file(options, dtype) if "file" in options else None
 
@@ -120,6 +123,7 @@ class OnnxRuntime(Exported):
         settings.intra_op_num_threads = self.options.get("threads", 0)
         # Idle threads that spin would take the cores from the other backend. It changes no bit.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         level = LEVELS[self.options.get("opt", "all")]
         settings.graph_optimization_level = getattr(self._runtime.GraphOptimizationLevel, level)
         on_gpu = {"device_id": self._device.index or 0, "use_tf32": int(self.options.get("tf32", True))}
@@ -130,6 +134,11 @@ class OnnxRuntime(Exported):
         session.disable_fallback()
         if (used := session.get_providers()[0]) != self._provider:
             raise CannotRun(f"ONNX Runtime fell back to {used}: check the libraries that {self._provider} needs.")
+        takers = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+        if takers and self._provider not in takers:
+            raise CannotRun(
+                f"{self._provider} took no node, so {min(takers)} would run them all: choose another provider."
+            )
         ports = [_port(each) for each in session.get_inputs()]
         if any(each.type == "tensor(bfloat16)" for each in (*session.get_inputs(), *session.get_outputs())):
             raise CannotRun("ONNX Runtime's Python interface takes no bfloat16: use dtype=f32 or dtype=f16.")
