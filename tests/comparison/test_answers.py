@@ -1,5 +1,6 @@
 import functools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import samebits as sb
+from samebits.comparison.token_tally import TokenTally
+from samebits.inputs.prompts import Prompt
 
 ABOVE = float(np.nextafter(np.float32(1), np.float32(2)))
 SCORES = torch.tensor([[3.0, 2, 0], [1, ABOVE, 0], [3, 1, ABOVE], [0, 0.5, 9]])
@@ -82,3 +85,9 @@ def test_an_unknown_answer_is_refused(answer, mlp, x):
 def test_bad_inputs_are_no_backends_fault(mlp, inputs, message):
     with pytest.raises(sb.UsageError, match=message):
         sb.compare(mlp, inputs, ["onnxruntime", "eager"])
+
+
+def test_float64_logits_are_not_narrowed_into_a_tie():
+    tally = TokenTally(SimpleNamespace(tokenizer=SimpleNamespace(decode=str)), [Prompt("", "Hi")])
+    logits = torch.tensor([[[1, 1 + 1e-12]]], dtype=torch.float64)
+    assert tally.add_forced([0], torch.tensor([[1]]), logits, logits.flip(2), [[]])[0].tolist() == [True]

@@ -27,6 +27,10 @@ class Answer:
     def name(self) -> str:
         return f"{self.kind}:{self.value}" if self.kind in ("topk", "threshold") else self.kind
 
+    @property
+    def has_margin(self) -> bool:
+        return self.kind in ("argmax", "topk", "threshold")
+
     def of(self, outputs: trees.Leaves, structure: Callable[[], Any], samples: int) -> Tensor:
         """One row per sample. Two backends agree on a sample where its rows are equal."""
         if self.function is not None:
@@ -46,7 +50,7 @@ class Answer:
 
     def margin(self, outputs: trees.Leaves, samples: int) -> Tensor | None:
         """By how much two scores must move against each other to change each sample's answer."""
-        if self.kind not in ("argmax", "topk", "threshold"):
+        if not self.has_margin:
             return None
         values, count = scores(outputs), int(self.value) if self.kind == "topk" else 1
         if self.kind == "threshold":

@@ -27,17 +27,15 @@ class TokenTally:
         changed, margins, differences = [], [], []
         for sample, written, one, other, options in zip(samples, tokens, first, second, choices, strict=True):
             steps = int((written != NO_TOKEN).sum())
-            one, other = one[:steps].float(), other[:steps].float()
+            one, other = _widened(one[:steps], other[:steps])
             gaps = self._add_steps(one, other)
             ours, theirs = one.argmax(1), other.argmax(1)
             if (ours != theirs).any():
                 step = int((ours != theirs).byte().argmax())
                 tails = ours[step : step + 1], theirs[step : step + 1]
                 self._note(sample, "teacher forcing", step, float(gaps[step]), written[:step], *tails)
-            elif (
-                options
-                and (picked := [options[int(each[0, options].argmax())] for each in (one, other)])[0] != picked[1]
-            ):
+            elif options and (one[0, options].argmax() != other[0, options].argmax()):
+                picked = [options[int(each[0, options].argmax())] for each in (one, other)]
                 gap = float(one[0, picked[0]] - one[0, picked[1]])
                 self._note(sample, "choices", 0, gap, written[:0], *torch.tensor(picked)[:, None])
             changed.append(sample in self._divergences)
@@ -53,7 +51,7 @@ class TokenTally:
         self._decoded += len(samples)
         for row, sample in enumerate(samples):
             steps = int((shared[row] != NO_TOKEN).sum())
-            gaps = self._add_steps(first[row, :steps].float(), second[row, :steps].float())
+            gaps = self._add_steps(*_widened(first[row, :steps], second[row, :steps]))
             if (ours[row] != theirs[row]).any():
                 step = int((ours[row] != theirs[row]).byte().argmax())
                 margin = float(gaps[step]) if step < steps else None
@@ -81,6 +79,12 @@ class TokenTally:
         divergences = [self._divergences[each] for each in sorted(self._divergences)]
         mean, agreement = self._kl_sum / self._steps, self._same_top / self._steps
         return Tokens(self._steps, self._decoded, mean, self._kl_max, agreement, divergences)
+
+
+def _widened(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """In float32 or wider. Narrowing float64 logits could make a tie, and hide a changed token."""
+    dtype = torch.float64 if torch.float64 in (one.dtype, other.dtype) else torch.float32
+    return one.to(dtype), other.to(dtype)
 
 
 def _kl(one: Tensor, other: Tensor) -> Tensor:
