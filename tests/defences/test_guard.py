@@ -119,3 +119,26 @@ def test_the_supervisor_gives_the_validated_answer_to_the_share_that_it_checks(c
     everything, nothing = (sb.supervisor(classifier, "eager", serve="openblas", share=share) for share in (1, 0))
     assert all(everything(x).argmax() == classifier(x).argmax() != nothing(x).argmax() for x in chimeras)
     assert (everything.counts.corrected, nothing.counts.checked) == (len(chimeras), 0)
+
+
+def test_a_saved_calibration_guards_the_answer_and_the_backends_that_are_asked_for(guard, classifier, images):
+    x = images[:4] / 255
+    guarded = guard(answer=f"threshold:{float(sb.exact(classifier)(x)[2, 0])}", on=ON)
+    guarded(x)
+    assert guarded.counts.stepped_in == 1
+    with pytest.raises(sb.UsageError, match="does not cover inductor"):
+        guard(on=["eager", "inductor"])
+
+
+@pytest.mark.parametrize(("answer", "bad"), [("argmax", torch.inf), ("topk:2", torch.nan)])
+def test_a_score_that_overflowed_is_no_wide_margin(mlp, x, answer, bad):
+    served = sb.Backend.from_callable(lambda x: mlp(x) + torch.tensor(shifts[-1:] + [0.0] * 4))
+    shifts = [0.0]
+    guarded = sb.guard(mlp, x, ["eager"], serve=served, answer=answer, spot_check=0)
+    shifts.append(bad)
+    assert torch.equal(guarded(x), sb.exact(mlp)(x))
+
+
+def test_scores_that_are_all_nan_calibrate_nothing(mlp, x):
+    with pytest.raises(sb.UsageError, match="calibrate on real inputs"):
+        sb.guard(mlp, x * torch.nan, ON)

@@ -92,3 +92,13 @@ def test_an_image_encoder_brings_its_preprocessing_and_is_compared_by_neighbours
         Image.effect_noise((size, 45), 60).save(tmp_path / f"{size}.png")
     result = sb.compare(tmp_path / "model", tmp_path, ON)
     assert (result.ok, result.answer, result.samples) == (True, "neighbours", 3)
+    with pytest.raises(sb.UsageError, match="no margin to guard"):
+        sb.guard(tmp_path / "model", tmp_path, ON)
+
+
+def test_a_guarded_speech_model_scores_and_does_not_generate(whisper, clips):
+    guarded, features = sb.guard(whisper, clips, ON), samples(whisper, clips)[0].values["0"][None]
+    guarded.counts.breaches = 1
+    assert torch.equal(guarded(features), sb.exact(whisper)(features))
+    with pytest.raises(sb.UsageError, match="text model can generate"):
+        guarded.generate(features)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -81,3 +83,21 @@ def test_rotary_frequencies_from_another_processor_change_no_bit(build, tokens):
     assert sb.output_hash(sb.exact(model)(tokens).logits) == bits
     frequencies.mul_(2)
     assert sb.output_hash(sb.exact(model)(tokens).logits) != bits
+
+
+def test_a_decoding_loop_may_write_each_token_into_one_tensor(llama, prompts, tokens):
+    guarded, name = sb.guard(llama, prompts[:2], ON, spot_check=0), llama.text.cache_name
+    guarded.calibration = replace(guarded.calibration, distance=1e-30)
+    output, slot = guarded(tokens[:, :9], use_cache=True), tokens[:, :1].clone()
+    for step in (9, 10, 11):
+        guarded.counts.breaches = int(step == 11)
+        output = guarded(slot.copy_(tokens[:, step, None]), **{name: output[name]})
+    assert torch.equal(output.logits, sb.exact(llama)(tokens).logits[:, -1:])
+
+
+def test_a_step_that_cannot_be_run_again_is_refused(llama, prompts, tokens):
+    guarded, name = sb.guard(llama, prompts[:2], ON), llama.text.cache_name
+    with pytest.raises(sb.UsageError, match="name every argument"):
+        guarded(tokens, torch.ones_like(tokens))
+    with pytest.raises(sb.UsageError, match="return_dict=True"):
+        guarded(tokens[:, :1], return_dict=False, **{name: guarded(tokens)[name]})

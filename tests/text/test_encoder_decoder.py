@@ -74,3 +74,35 @@ def test_every_other_verb_runs(t5, prompts):
     assert sb.search(t5, prompts[:2], on).chimeras
     assert sb.scan(t5, prompts, ["eager", "openblas"]).suspicious is False
     assert sb.locate(t5, prompts[:2], on, new_tokens=2).module in dict(t5.module.named_modules())
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_the_served_backend_runs_the_encoder_of_a_guarded_model(t5, prompts, cache):
+    encoded = []
+
+    def served(**inputs):
+        encoded.append("encoder_outputs" not in inputs)
+        return t5.module(**inputs)
+
+    guarded = sb.guard(t5, prompts[:3], ["eager"], serve=sb.Backend.from_callable(served))
+    tokens, settings = torch.randint(2, 200, (2, 9)), {"max_new_tokens": 3, "min_new_tokens": 3, "use_cache": cache}
+    encoded.clear()
+    assert torch.equal(guarded.generate(tokens, **settings), sb.exact(t5).generate(tokens, **settings))
+    assert encoded == [True, not cache, not cache]
+
+
+def test_the_guard_lets_forced_tokens_through(tokenizer, tmp_path, prompts):
+    bart, tokens = saved(tokenizer, tmp_path, "bart"), torch.randint(2, 200, (2, 9))
+    guarded = sb.guard(bart, prompts[:3], ["eager"], serve="openblas")
+    guarded.counts.breaches = 1
+    settings = {"max_new_tokens": 5, "forced_bos_token_id": 7, "forced_eos_token_id": 1}
+    assert torch.equal(guarded.generate(tokens, **settings), sb.exact(bart).generate(tokens, **settings))
+
+
+@pytest.mark.parametrize("family", SIZES)
+def test_embedding_noise_reaches_the_encoder_and_the_decoder(tokenizer, tmp_path, family):
+    model, tokens = saved(tokenizer, tmp_path, family).module, torch.randint(2, 200, (2, 9))
+    plain, noisy = model(tokens, decoder_input_ids=tokens), sb.embedding_noise(model)
+    assert not torch.equal(noisy.get_encoder()(tokens).last_hidden_state, plain.encoder_last_hidden_state)
+    heard = (plain.encoder_last_hidden_state,)
+    assert not torch.equal(noisy(encoder_outputs=heard, decoder_input_ids=tokens).logits, plain.logits)

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from samebits import floats, progress
+from samebits.backends.backend import Backend
 from samebits.backends.side import Side
 from samebits.comparison import answers
 from samebits.defences.examples import Example, plainly, scores_of
@@ -40,6 +40,12 @@ class Calibration:
         """For each sample, how far its scores may lie from the reference's."""
         size = scores.detach().reshape(len(scores), -1).abs().nan_to_num_(0, 0).amax(1).double()
         return (size / self.scale).clamp_(min=1) * (SAFETY * self.distance)
+
+    def require_covers(self, model: nn.Module, backends: Iterable[Backend]) -> None:
+        if self.weights != weights_digest(model):
+            raise UsageError("The calibration was made with other weights: calibrate again.")
+        if missing := next((each.label for each in backends if each.label not in self.backends), None):
+            raise UsageError(f"The calibration does not cover {missing}: calibrate again with it.")
 
     def save(self, file: str | os.PathLike[str]) -> None:
         write_atomically(Path(file), json.dumps({"samebits_guard": FORMAT_VERSION, **asdict(self)}, indent=1).encode())
@@ -79,10 +85,12 @@ def calibrate(
                 if gap == math.inf:
                     raise CannotRun(f"{side.backend.label} is at fault, which no guard mends: run samebits compare.")
                 distance = max(distance, float(gap))
-            scale = max(scale, float(truth.abs().nan_to_num(0, 0).max()), torch.finfo(torch.float32).tiny)
+            scale = max(scale, float(truth.abs().nan_to_num(0, 0).max()))
             # Backends that agree on these inputs may still round the last bit differently on others.
             distance, samples = max(distance, scale * floats.epsilon(truth.dtype)), samples + call.samples
             advance(call.samples)
     require_real(sides)
+    if not scale:
+        raise UsageError("Every score is zero, NaN or infinite, which shows no rounding: calibrate on real inputs.")
     labels = tuple(side.backend.label for side in sides)
     return Calibration(distance, scale, samples, labels, answer.name, weights_digest(model))

@@ -3,18 +3,20 @@
 import copy
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samebits.errors import UsageError
 from samebits.inputs.call import Call
+from samebits.models.hub import hub_library
 
 CACHES = ("cache", "past_key_values")
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
-_REPLY = "decoder_input_ids"
+_PER_REPLY_TOKEN = ("decoder_input_ids", "decoder_inputs_embeds", "decoder_position_ids")
+_NO_SOURCE = "The encoder must run again, and its input is missing: pass input_ids too, or use sb.exact."
 
 
 def cache_in(holder: Any) -> tuple[str, Any] | None:
@@ -28,8 +30,20 @@ def unencoded(call: Call) -> Call:
     if call.kwargs.get("encoder_outputs") is None:
         return call
     if not call.args and call.kwargs.get("input_ids") is None:
-        raise UsageError("The encoder must run again, and its input is missing: pass input_ids too, or use sb.exact.")
+        raise UsageError(_NO_SOURCE)
     return Call(call.args, {key: value for key, value in call.kwargs.items() if key != "encoder_outputs"})
+
+
+def _encoded(output: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword that saves the next step from running the encoder, if the model has one."""
+    states = output.get("encoder_last_hidden_state")
+    return {} if states is None else {"encoder_outputs": (states,)}
+
+
+def _per_token(step: dict[str, Any]) -> list[str]:
+    """The keywords that hold a step's new tokens. With an encoder, the plain ones hold the prompt at every step."""
+    reply, plain = ([key for key in keys if step.get(key) is not None] for keys in (_PER_REPLY_TOKEN, _PER_TOKEN))
+    return reply or plain
 
 
 class Replay:
@@ -43,22 +57,23 @@ class Replay:
         self._logits: Tensor | None = None
 
     def add(self, step: dict[str, Any]) -> None:
-        self._pending.append({key: value for key, value in step.items() if key not in (*CACHES, "cache_position")})
-        self.length += next(step[key] for key in (_REPLY, *_PER_TOKEN) if step.get(key) is not None).shape[1]
+        # A decoding loop may write each new token into the same tensor.
+        kept = {
+            key: value.clone() if isinstance(value, Tensor) else value
+            for key, value in step.items()
+            if key not in (*CACHES, "cache_position")
+        }
+        self._pending.append(kept)
+        self.length += kept[_per_token(kept)[0]].shape[1]
 
     def logits(self, reference: Callable[..., Any], count: int) -> Tensor:
         """The reference's logits for the last `count` tokens."""
         if self._pending:
             last = self._pending[-1]
-            joined = {
-                key: torch.cat([each[key] for each in self._pending], 1)
-                for key in ((_REPLY,) if _REPLY in last else _PER_TOKEN)
-                if last.get(key) is not None
-            }
+            joined = {key: torch.cat([each[key] for each in self._pending], 1) for key in _per_token(last)}
             keep = {"logits_to_keep": count} if "logits_to_keep" in last else {}
             output = reference(**last | joined | keep | self._encoded | {self._name: self._cache, "use_cache": True})
-            if _REPLY in last:
-                self._encoded = {"encoder_outputs": (output["encoder_last_hidden_state"],)}
+            self._encoded = _encoded(output)
             self._pending, self._cache, self._logits = [], output[self._name], output["logits"][:, -count:]
         assert self._logits is not None
         return self._logits
@@ -83,24 +98,61 @@ class Replays:
             )
         output = serve(call)
         if (returned := cache_in(output)) is None or "logits" not in output:
+            if given:
+                raise UsageError("A step on a KV cache must return it with the logits, by name: use return_dict=True.")
             return output, None
+        if len(call.args) > 1:
+            raise UsageError("A language model's step is run again by keyword: name every argument after input_ids.")
         replay = self._known[returned[1]] = replay or Replay(returned[0])
         replay.add(dict(zip(["input_ids"], call.args, strict=False)) | dict(unencoded(call).kwargs))
         return output, replay
 
 
+class _SkippedEncoder(nn.Module):
+    def forward(self, input_ids: Tensor, **kwargs: Any) -> Any:
+        """States of the right length, which `generate` carries along and no model reads."""
+        return hub_library("transformers.modeling_outputs", "hf").BaseModelOutput(input_ids[..., None])
+
+
+def _encoding_too(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """The forward pass, with its own encoder's outputs in place of those that `generate` hands it."""
+    encoded: dict[str, Any] = {}
+
+    def step(*, encoder_outputs: Any, **kwargs: Any) -> Any:
+        output = forward(**kwargs | encoded)
+        if cache_in(output):
+            encoded.update(_encoded(output))
+        return output
+
+    return step
+
+
 def generate_through(
-    model: Any, forward: Callable[..., Any], check: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
+    model: Any,
+    forward: Callable[..., Any],
+    check: Callable[[Tensor], Tensor],
+    call: Call,
+    elsewhere: bool,
 ) -> Any:
-    """Hugging Face's greedy `generate`, with another forward pass, and `check` on each step's final scores."""
+    """Hugging Face's greedy `generate` on a call, with another forward pass, and `check` on each step's final scores.
+
+    `elsewhere` says that `forward` runs on a backend of its own, which must then run any encoder too.
+    """
+    if not hasattr(model, "generation_config") or model.main_input_name != "input_ids":
+        raise UsageError("Only a Hugging Face text model can generate under this defence: call it, or use sb.exact.")
+    kwargs = dict(call.kwargs)
     settings = copy.deepcopy(kwargs.get("generation_config") or model.generation_config)
     settings.update(**kwargs)
-    if settings.do_sample or (settings.num_beams or 1) > 1 or model.main_input_name != "input_ids":
-        raise UsageError("Only a text model's greedy tokens can be checked: pass do_sample=False, or use sb.exact.")
-    # `generate` runs an encoder by itself, and then passes on only what that gave.
-    prompts = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-    source = {"input_ids": prompts} if model.config.is_encoder_decoder else {}
-    twin = copy.copy(model)
+    if settings.do_sample or (settings.num_beams or 1) > 1:
+        raise UsageError("Only greedy tokens can be checked: pass do_sample=False and num_beams=1, or use sb.exact.")
+    twin, source = copy.copy(model), {}
+    if model.config.is_encoder_decoder:
+        # `generate` runs the encoder by itself, and then passes on only what that gave.
+        source["input_ids"] = call.args[0] if call.args else kwargs.get("input_ids", kwargs.get("inputs"))
+        if source["input_ids"] is None:
+            raise UsageError(_NO_SOURCE)
+        if elsewhere:
+            twin.get_encoder, forward = _SkippedEncoder, _encoding_too(forward)
     twin.forward = functools.wraps(model.forward)(lambda *args, **kwargs: forward(*args, **kwargs | source))
     processors = [*(kwargs.pop("logits_processor", None) or ()), lambda tokens, scores: check(scores)]
-    return twin.generate(*args, logits_processor=processors, **kwargs)
+    return twin.generate(*call.args, logits_processor=processors, **kwargs)

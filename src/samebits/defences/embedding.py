@@ -18,9 +18,9 @@ _DRAWS = 4099
 class _NoisyEmbedding(nn.Module):
     noise: Tensor
 
-    def __init__(self, embedding: nn.Embedding, scale: float, generator: torch.Generator) -> None:
+    def __init__(self, embedding: nn.Embedding, scale: float, seed: int) -> None:
         super().__init__()
-        weight = embedding.weight
+        weight, generator = embedding.weight, torch.Generator().manual_seed(seed)
         self.embedding = embedding
         draws = torch.randn(min(_DRAWS, len(weight)), weight.shape[1], generator=generator)
         self.register_buffer("noise", (draws * scale * float(weight.float().std())).to(weight))
@@ -30,16 +30,17 @@ class _NoisyEmbedding(nn.Module):
         return self.embedding.weight
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.embedding(tokens) + self.noise[tokens % len(self.noise)]  # type: ignore[no-any-return]
+        plain: Tensor = self.embedding(tokens)
+        return plain + self.noise[tokens % len(self.noise)]
 
 
 class _NoisyInputs(Wrapper):
     noise: Tensor
 
-    def __init__(self, model: nn.Module, scale: float, generator: torch.Generator) -> None:
+    def __init__(self, model: nn.Module, scale: float, seed: int) -> None:
         super().__init__()
         self.model, self.training = model, False
-        self.register_buffer("noise", torch.randn(_DRAWS, generator=generator) * scale)
+        self.register_buffer("noise", torch.randn(_DRAWS, generator=torch.Generator().manual_seed(seed)) * scale)
 
     def _perturb(self, batch: Tensor) -> Tensor:
         if not batch.is_floating_point() or not batch.ndim:
@@ -63,11 +64,16 @@ def embedding_noise(model: ModelLike, scale: float = 0.01, seed: int | None = No
     """
     if not 0 < scale < torch.inf:
         raise UsageError(f"A scale of {scale} is out of range: give a number above 0.")
-    module: Any = inference_view(load_model(model).module)
-    generator = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
-    tables = [(name, part) for name, part in module.named_modules() if isinstance(part, nn.Embedding) and name]
+    module = inference_view(load_model(model).module)
+    seed = secrets.randbits(63) if seed is None else seed
+    parts = module.named_modules(remove_duplicate=False)
+    tables = {name: part for name, part in parts if isinstance(part, nn.Embedding) and name}
     if not tables or getattr(module, "main_input_name", "input_ids") != "input_ids":
-        return _NoisyInputs(module, scale, generator)
-    name, table = max(tables, key=lambda each: each[1].num_embeddings)
-    module.set_submodule(name, _NoisyEmbedding(table, scale, generator).eval())
-    return module  # type: ignore[no-any-return]
+        return _NoisyInputs(module, scale, seed)
+    own = getattr(module, "get_input_embeddings", lambda: None)()
+    tokens = (own if isinstance(own, nn.Embedding) else max(tables.values(), key=lambda each: len(each.weight))).weight
+    # An encoder-decoder model has these weights in three tables, and never calls the first.
+    for name, table in tables.items():
+        if table.weight.data_ptr() == tokens.data_ptr():
+            module.set_submodule(name, _NoisyEmbedding(table, scale, seed).eval())
+    return module

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from samebits import floats, trees
 from samebits.backends.backend import Backend, BackendLike, parse_backends
@@ -20,8 +20,9 @@ from samebits.defences.examples import read_examples
 from samebits.defences.second_opinion import Again, SecondOpinion, replaced
 from samebits.defences.serving import Forward, Serving
 from samebits.errors import TooClose, UsageError
-from samebits.models.copying import inference_view, weights_digest
+from samebits.models.copying import inference_view
 from samebits.models.loading import ModelLike, load_model
+from samebits.models.model import Model
 
 FALLBACKS = ("exact", "abstain", "raise")
 SPOT_CHECK = 1 / 512
@@ -63,20 +64,15 @@ class Guard(SecondOpinion):
         scores = answers.scores(served).detach()
         allowance, margin = self.calibration.allowance(scores), self._answer.margin(served, len(scores))
         assert margin is not None
-        # Written so that a NaN margin is close too.
-        close = ~(margin > 2 * allowance).cpu() | bool(self.counts.breaches)
+        # Written so that NaN is close too. A score that overflowed has a wide margin, which means nothing.
+        clear = (margin > 2 * allowance) & (scores.reshape(len(scores), -1).amax(1) < torch.inf)
+        close = ~clear.cpu() | bool(self.counts.breaches)
         spot = self.chance(len(scores))
         recomputed = (spot | close if self.fallback == "exact" else spot).nonzero()[:, 0]
         truth = again(recomputed) if len(recomputed) else {}
         if truth and not self.counts.breaches:
-            gaps = floats.distance(scores[recomputed].cpu(), answers.scores(truth).cpu()).reshape(len(recomputed), -1)
-            # Exact products turn an infinite input into NaN, which says nothing about the backend.
-            defined = ~answers.scores(truth).isnan().reshape(len(recomputed), -1).any(1).cpu()
-            if breaches := int(((gaps.amax(1) > allowance.cpu()[recomputed]) & defined).sum()):
-                self.counts.breaches = breaches
-                _log.warning(
-                    "The backend left its calibrated distance (%.3g): every sample now gets the fallback.", gaps.max()
-                )
+            self._count_breaches(scores[recomputed].cpu(), answers.scores(truth).cpu(), allowance.cpu()[recomputed])
+            if self.counts.breaches:
                 return self.settle(served, again)
         self.counts.served += len(scores)
         self.counts.spot_checked += int(spot.sum())
@@ -98,6 +94,16 @@ class Guard(SecondOpinion):
             served, rows, {path: each[wanted] for path, each in truth.items() if each.shape[:1] == wanted.shape}
         )
 
+    def _count_breaches(self, served: Tensor, truth: Tensor, allowance: Tensor) -> None:
+        gaps = floats.distance(served, truth).reshape(len(truth), -1).amax(1)
+        # Exact products turn an infinite input into NaN, which says nothing about the backend.
+        defined = ~truth.isnan().reshape(len(truth), -1).any(1)
+        self.counts.breaches = int(((gaps > allowance) & defined).sum())
+        if self.counts.breaches:
+            _log.warning(
+                "The backend left its calibrated distance (%.3g): every sample now gets the fallback.", gaps.max()
+            )
+
 
 def reference_for(model: nn.Module, fallback: str) -> nn.Module:
     if fallback != "exact":
@@ -108,7 +114,7 @@ def reference_for(model: nn.Module, fallback: str) -> nn.Module:
 
 def margin_answer(answer: answers.AnswerLike) -> answers.Answer:
     parsed = answers.parse_answer("argmax" if answer == "auto" else answer)
-    if parsed is None or parsed.kind not in ("argmax", "topk", "threshold"):
+    if parsed is None or not parsed.has_margin:
         raise UsageError("This defence needs an answer with a margin: set answer to argmax, topk:K or threshold:T.")
     return parsed
 
@@ -116,7 +122,7 @@ def margin_answer(answer: answers.AnswerLike) -> answers.Answer:
 def guard(
     model: ModelLike,
     inputs: object = None,
-    on: Iterable[BackendLike] = DEFAULT_BACKENDS,
+    on: Iterable[BackendLike] | None = None,
     *,
     serve: BackendLike | None = None,
     answer: answers.AnswerLike = "auto",
@@ -127,8 +133,9 @@ def guard(
 ) -> Guard:
     """A module that gives the same answers on these backends, at nearly full speed.
 
-    It calibrates on `inputs`, or takes a saved `calibration`. `serve` runs the fast path; by default the model runs
-    as part of the module. `fallback` is what a close sample gets: `exact`, `abstain` (NaN) or `raise` (`TooClose`).
+    It calibrates on `inputs`, by default for the backends of `compare`, or takes a saved `calibration`. `serve` runs
+    the fast path; by default the model runs as part of the module. `fallback` is what a close sample gets: `exact`,
+    `abstain` (NaN) or `raise` (`TooClose`).
     """
     if fallback not in FALLBACKS:
         raise UsageError(f"There is no fallback {fallback!r}: choose from {', '.join(FALLBACKS)}.")
@@ -137,21 +144,26 @@ def guard(
     loaded, served = load_model(model), [] if serve is None else [Backend.parse(serve)]
     if any(part.training for part in loaded.module.modules()):
         loaded = replace(loaded, module=inference_view(loaded.module))
-    if loaded.text is not None and loaded.text.kind == "embedding":
+    if (loaded.text and loaded.text.kind == "embedding") or (loaded.answer == "neighbours" and answer == "auto"):
         raise UsageError("An embedding has no margin to guard: use sb.exact.")
     if calibration is None:
-        backends = parse_backends(on, at_least=1)
+        backends = parse_backends(DEFAULT_BACKENDS if on is None else on, at_least=1)
         backends += [each for each in served if each.label not in [backend.label for backend in backends]]
-        with line_up(loaded, backends, at_least=1) as lineup:
-            first = next(examples := read_examples(lineup, inputs, limit, _STEPS))
-            lineup.check_input(first.call.take(slice(1)) if first.call.rows else first.call)
-            sides = [lineup.open(backend, first.call) for backend in lineup.backends]
-            reference, rule = reference_for(loaded.module, fallback), margin_answer(answer)
-            calibration = calibrate(loaded.module, reference, sides, itertools.chain([first], examples), rule)
+        calibration = _calibrated(loaded, backends, inputs, limit, margin_answer(answer), fallback)
     else:
         calibration = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
-        if calibration.weights != weights_digest(loaded.module):
-            raise UsageError("The calibration was made with other weights: calibrate again.")
-        if served and served[0].label not in calibration.backends:
-            raise UsageError(f"The calibration does not cover {served[0].label}: calibrate again with it.")
+        calibration.require_covers(loaded.module, [*parse_backends(on or (), at_least=0), *served])
+        # The distance is between scores, so it holds for any answer that is read from them.
+        calibration = calibration if answer == "auto" else replace(calibration, answer=margin_answer(answer).name)
     return Guard(loaded.module, calibration, Serving(loaded, served[0]) if served else None, fallback, spot_check)
+
+
+def _calibrated(
+    model: Model, backends: list[Backend], inputs: object, limit: int | None, answer: answers.Answer, fallback: str
+) -> Calibration:
+    with line_up(model, backends, at_least=1) as lineup:
+        first = next(examples := read_examples(lineup, inputs, limit, _STEPS))
+        lineup.check_input(first.call.take(slice(1)) if first.call.rows else first.call)
+        sides = [lineup.open(backend, first.call) for backend in lineup.backends]
+        reference = reference_for(model.module, fallback)
+        return calibrate(model.module, reference, sides, itertools.chain([first], examples), answer)

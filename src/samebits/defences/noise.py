@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import os
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,7 +13,8 @@ from torch import Tensor, nn
 
 from samebits import floats, trees
 from samebits.errors import UsageError
-from samebits.models.copying import Function, Wrapper
+from samebits.models.copying import Wrapper
+from samebits.models.loading import ModelLike, load_model
 
 KEY_VARIABLE = "SAMEBITS_KEY"
 MAX_ULPS = 2**23
@@ -74,7 +74,8 @@ class KeyedNoise(Wrapper):
             return batch
         if floats.epsilon(batch.dtype) > floats.epsilon(torch.float32):
             raise UsageError(f"Keyed noise would be rounded away in {batch.dtype}: give float32 inputs.")
-        return batch + _noise(batch.detach(), self._handle, self.ulps)  # type: ignore[no-any-return]
+        noise: Tensor = _noise(batch.detach(), self._handle, self.ulps)
+        return batch + noise
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not any(map(_takes_noise, trees.tensors((args, kwargs)).values())):
@@ -89,14 +90,14 @@ def _takes_noise(values: Tensor) -> bool:
     return values.is_floating_point() and values.ndim > 0 and values.numel() > 0
 
 
-def keyed_noise(model: Callable[..., Any], key: KeyLike = None, ulps: int = 1000) -> KeyedNoise:
+def keyed_noise(model: ModelLike, key: KeyLike = None, ulps: int = 1000) -> KeyedNoise:
     """The model behind uniform noise of up to `ulps` float32 ULP, fixed by the key and by each sample's bytes.
 
     `key` is the secret as bytes or text, or a `Path` that holds it; by default it is read from SAMEBITS_KEY.
     """
     if not isinstance(ulps, int) or not 0 < ulps <= MAX_ULPS:
         raise UsageError(f"Noise of {ulps} ULP is out of range: give a whole number from 1 to {MAX_ULPS:,}.")
-    return KeyedNoise(model if isinstance(model, nn.Module) else Function(model), _secret(key), ulps)
+    return KeyedNoise(load_model(model).module, _secret(key), ulps)
 
 
 def _secret(key: KeyLike) -> bytes:

@@ -14,7 +14,7 @@ from samebits.comparison import answers
 from samebits.defences.arithmetic.sealing import sealed
 from samebits.defences.decoding import Replay, Replays, cache_in, generate_through, unencoded
 from samebits.defences.exactness import in_reference_run, with_slope
-from samebits.defences.serving import Forward
+from samebits.defences.serving import Forward, Serving
 from samebits.errors import CannotRun, UsageError
 from samebits.inputs.call import Call
 from samebits.models.copying import Wrapper
@@ -118,6 +118,9 @@ class SecondOpinion(Wrapper):
 
         def check(scores: Tensor) -> Tensor:
             logits, banned = latest[0]["logits"], scores == -torch.inf
+            if ((~banned).sum(1) == 1).all():
+                # A forced token, such as a translation's language or the end at the length limit, has no rival.
+                return scores
             if not ((scores == logits[:, -1].to(scores)) | banned | scores.isnan()).all():
                 raise UsageError("A penalty or bias moves the scores after the model: switch it off, or use sb.exact.")
             again = self._again({"logits": logits}, *latest[1:])
@@ -130,10 +133,9 @@ class SecondOpinion(Wrapper):
                 raise UsageError("A token cannot be abstained from: choose another fallback.")
             return settled
 
-        keeps_cache = getattr(getattr(getattr(self._serve, "backend", None), "runner", None), "keeps_cache", True)
-        return generate_through(
-            self.model, forward, check, *args, **kwargs | ({} if keeps_cache else {"use_cache": False})
-        )
+        if isinstance(self._serve, Serving) and not self._serve.backend.runner.keeps_cache:
+            kwargs["use_cache"] = False
+        return generate_through(self.model, forward, check, Call(args, kwargs), elsewhere=self._serve is not None)
 
 
 def replaced(served: trees.Leaves, rows: Tensor, others: trees.Leaves) -> trees.Leaves:
