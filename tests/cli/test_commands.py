@@ -100,3 +100,11 @@ def test_bad_input_gets_one_sentence_and_exit_code_2(samebits, args, message):
     code, out, err = samebits("compare", *args)
     assert (code, out, "Traceback" in err) == (2, "", False)
     assert message in err.splitlines()[-1]
+
+
+def test_a_comparison_and_its_reports_load_no_compiler():
+    program = (
+        "import sys, samebits.cli.output, samebits.reports.writing, samebits.detection.scanning\n"
+        "print([each for each in ('torch._dynamo', 'numba') if each in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

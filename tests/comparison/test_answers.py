@@ -91,3 +91,9 @@ def test_float64_logits_are_not_narrowed_into_a_tie():
     tally = TokenTally(SimpleNamespace(tokenizer=SimpleNamespace(decode=str)), [Prompt("", "Hi")])
     logits = torch.tensor([[[1, 1 + 1e-12]]], dtype=torch.float64)
     assert tally.add_forced([0], torch.tensor([[1]]), logits, logits.flip(2), [[]])[0].tolist() == [True]
+
+
+def test_two_samples_have_no_neighbour_that_could_change(mlp, x):
+    junk = sb.Backend.from_callable(lambda x: x[:, :5], dtype="int8")
+    result = sb.compare(mlp, x[:2], ["eager", junk], answer="neighbours")
+    assert (result.verdict, "three samples" in str(result)) == ("inconclusive", True)

@@ -102,3 +102,9 @@ def test_a_guarded_speech_model_scores_and_does_not_generate(whisper, clips):
     assert torch.equal(guarded(features), sb.exact(whisper)(features))
     with pytest.raises(sb.UsageError, match="text model can generate"):
         guarded.generate(features)
+
+
+def test_an_array_of_raw_sound_is_refused(whisper, tmp_path):
+    np.save(tmp_path / "raw.npy", np.zeros((2, 16000), np.float32))
+    with pytest.raises(sb.UsageError, match="give sound files"):
+        sb.compare(whisper, tmp_path / "raw.npy", ON)

@@ -35,7 +35,8 @@ def prompt_rows(call: Call) -> list[Tensor]:
 
 def _field(output: Any, name: str) -> Tensor:
     if isinstance(output, Mapping):
-        return output[name]  # type: ignore[no-any-return]
+        found: Tensor = output[name]
+        return found
     return output if isinstance(output, Tensor) else getattr(output, name) if hasattr(output, name) else output[0]
 
 
@@ -160,10 +161,10 @@ class Score(_Causal):
         # How far from the end of its padded row each prompt's last token is.
         back = [count + (0 if side == "left" else longest - len(row)) for row, count in zip(rows, steps, strict=True)]
         logits, _ = self._step(forward, *self._padded(rows, side), max(back), options)
-        result = logits.new_zeros((*forced.shape, logits.shape[-1]))
+        result: Tensor = logits.new_zeros((*forced.shape, logits.shape[-1]))
         for row, (start, count) in enumerate(zip(back, steps, strict=True)):
             result[row, :count] = logits[row, -start:][:count]
-        return result  # type: ignore[no-any-return]
+        return result
 
     def define(self, forward: Forward, call: Call) -> Tensor:
         return torch.cat([self._serve(forward, each, {"cache": False}) for each in call.split(1)])

@@ -101,6 +101,13 @@ def parse_answer(answer: AnswerLike) -> Answer | None:
     raise UsageError(f"{answer!r} is not an answer: write {FORMS}.")
 
 
+def margin_answer(answer: AnswerLike) -> Answer:
+    parsed = parse_answer("argmax" if answer == "auto" else answer)
+    if parsed is None or not parsed.has_margin:
+        raise UsageError("This needs an answer with a margin: set answer to argmax, topk:K or threshold:T.")
+    return parsed
+
+
 def guess_answer(outputs: trees.Leaves, samples: int | None) -> Answer | None:
     """`samples` is None for a call without a sample axis, whose output may have any number of rows."""
     if not outputs:

@@ -163,17 +163,21 @@ class Session:
     def result(self) -> Comparison:
         first = self.witnesses[0]
         nearest = {key: answers.nearest_neighbours(torch.cat(each)) for key, each in self._embeddings.items() if each}
+        # With fewer than three samples, each has only one possible neighbour.
+        unanswered = self._answer is None or (self._answer.kind == "neighbours" and self.samples < 3)
         for witness, tally in self.tallies.items():
             if first in nearest and witness in nearest and len(nearest[first]) == len(nearest[witness]):
-                tally.add_answers(nearest[first][:, None], nearest[witness][:, None], range(self.samples))
+                if not unanswered:
+                    tally.add_answers(nearest[first][:, None], nearest[witness][:, None], range(self.samples))
                 # For unit vectors this equals 1 - cosine, without the cancellation.
                 gaps = torch.cat(self._embeddings[first]) - torch.cat(self._embeddings[witness])
                 tally.max_cosine = float(gaps.square().sum(1).max()) / 2
         for witness in self.witnesses:
             if witness.running and not self._saw_a_number:
                 witness.doubt = witness.doubt or "no output holds a number: return tensors that are not all NaN."
-            if witness.by_answers and self._answer is None:
-                witness.doubt = witness.doubt or "int8 is judged by its answers, and none is known: set answer."
+            if witness.by_answers and unanswered:
+                remedy = "give three samples or more" if self._answer else "set answer"
+                witness.doubt = witness.doubt or f"int8 is judged by its answers, and none is known: {remedy}."
         sides = {witness: witness.result() for witness in self.witnesses}
         pairs = [
             replace(

@@ -54,7 +54,7 @@ class Guard(SecondOpinion):
     ) -> None:
         super().__init__(inference_view(model), reference_for(model, fallback), serve, spot_check)
         self.calibration, self.fallback, self.counts = calibration, fallback, Counts()
-        self._answer = margin_answer(calibration.answer)
+        self._answer = answers.margin_answer(calibration.answer)
 
     def save(self, file: str | os.PathLike[str]) -> None:
         """Write the calibration, for `sb.guard(model, calibration=file)`."""
@@ -112,13 +112,6 @@ def reference_for(model: nn.Module, fallback: str) -> nn.Module:
     return exact(model, "float64" if sum(map(torch.numel, model.parameters())) < _SMALL else "int16")
 
 
-def margin_answer(answer: answers.AnswerLike) -> answers.Answer:
-    parsed = answers.parse_answer("argmax" if answer == "auto" else answer)
-    if parsed is None or not parsed.has_margin:
-        raise UsageError("This defence needs an answer with a margin: set answer to argmax, topk:K or threshold:T.")
-    return parsed
-
-
 def guard(
     model: ModelLike,
     inputs: object = None,
@@ -149,12 +142,14 @@ def guard(
     if calibration is None:
         backends = parse_backends(DEFAULT_BACKENDS if on is None else on, at_least=1)
         backends += [each for each in served if each.label not in [backend.label for backend in backends]]
-        calibration = _calibrated(loaded, backends, inputs, limit, margin_answer(answer), fallback)
+        calibration = _calibrated(loaded, backends, inputs, limit, answers.margin_answer(answer), fallback)
     else:
         calibration = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
         calibration.require_covers(loaded.module, [*parse_backends(on or (), at_least=0), *served])
         # The distance is between scores, so it holds for any answer that is read from them.
-        calibration = calibration if answer == "auto" else replace(calibration, answer=margin_answer(answer).name)
+        calibration = (
+            calibration if answer == "auto" else replace(calibration, answer=answers.margin_answer(answer).name)
+        )
     return Guard(loaded.module, calibration, Serving(loaded, served[0]) if served else None, fallback, spot_check)
 
 

@@ -9,7 +9,6 @@ from samebits import trees
 from samebits.backends.backend import BackendLike
 from samebits.comparison import answers
 from samebits.comparison.answers import AnswerLike
-from samebits.defences.guarding import margin_answer
 from samebits.defences.second_opinion import Again, SecondOpinion, replaced
 from samebits.defences.serving import Forward, Serving
 from samebits.inputs.call import Call
@@ -37,7 +36,7 @@ class Supervisor(SecondOpinion):
         self, model: nn.Module, validated: Forward, serve: Forward | None, share: float, answer: AnswerLike
     ) -> None:
         super().__init__(inference_view(model), _Keywords(validated), serve, share)
-        self.counts, self._answer = Checks(), margin_answer(answer)
+        self.counts, self._answer = Checks(), answers.margin_answer(answer)
 
     def settle(self, served: trees.Leaves, again: Again) -> trees.Leaves:
         samples = len(answers.scores(served))

@@ -16,7 +16,6 @@ from samebits.comparison import answers
 from samebits.comparison.comparing import DEFAULT_BACKENDS
 from samebits.comparison.prompted import text_of
 from samebits.defences.examples import read_examples, scores_of
-from samebits.defences.guarding import margin_answer
 from samebits.defences.serving import require_real
 from samebits.detection import amplification, base_model, near_ties, soft_search, wide_splits
 from samebits.detection.amplification import Pair
@@ -74,7 +73,7 @@ def looks_inside(lineup: Lineup, inputs: object) -> bool:
 def scan_lineup(lineup: Lineup, inputs: object, limit: int | None, answer: answers.AnswerLike, budget: float) -> Scan:
     try:
         if not looks_inside(lineup, inputs):
-            return ties_only(lineup, *_margins(lineup, inputs, limit, margin_answer(answer)))
+            return ties_only(lineup, *_margins(lineup, inputs, limit, answers.margin_answer(answer)))
         signals = language_signals(lineup.model, lineup.backends, read_prompts(inputs, limit), budget)
     except (CannotRun, Crashed) as error:
         signals = [Signal("backends", None, f"A backend did not run: {error}")]

@@ -105,6 +105,9 @@ def with_tokenizer(model: Model, tokenizer: Any, pooling: Any = "mean") -> Model
     classifies = any(each.__name__.endswith("ForSequenceClassification") for each in type(module).__mro__)
     generates = module.can_generate()
     stops = module.generation_config.eos_token_id if generates else None
+    replies = generates and module.config.is_encoder_decoder
+    if replies and not isinstance(module.generation_config.decoder_start_token_id, int):
+        raise UsageError(f"{model.name} has no token to start its reply: set generation_config.decoder_start_token_id.")
     positions = getattr(module.config.get_text_config(), "max_position_embeddings", None) or 2**31
     text = Text(
         "causal" if generates else "classifier" if classifies else "embedding",
@@ -114,7 +117,7 @@ def with_tokenizer(model: Model, tokenizer: Any, pooling: Any = "mean") -> Model
         tuple(inspect.signature(module.forward).parameters),
         tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,),
         pooling,
-        module.generation_config.decoder_start_token_id if generates and module.config.is_encoder_decoder else None,
+        module.generation_config.decoder_start_token_id if replies else None,
     )
     served = model.module if isinstance(model.module, Wrapper) else module
     return replace(model, module=served, text=text, classes=class_names(module.config) if classifies else ())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from samebits import ambient, defaults
+from samebits.errors import UsageError
 from samebits.inputs.call import Call
 from samebits.inputs.sample import Listening, Needs
 from samebits.models.hub import hub_library
@@ -25,9 +26,9 @@ class Transcriber(nn.Module):
     With a `transcript`, (samples, steps), it gives the logits before each of its tokens, (samples, steps, vocabulary).
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, heard: tuple[int, ...]) -> None:
         super().__init__()
-        self.model, self.training = model, False
+        self.model, self.training, self._heard = model, False, heard
         self._start: int = model.generation_config.decoder_start_token_id
 
     def forward(self, features: Tensor, transcript: Tensor | None = None) -> Tensor:
@@ -42,6 +43,10 @@ class Transcriber(nn.Module):
         if len(call.tensors) != 1:
             return call
         (features,) = call.tensors.values()
+        if tuple(features.shape[1:]) != self._heard or not features.is_floating_point():
+            raise UsageError(
+                f"The model takes features of shape {self._heard}, not {call.describe()}: give sound files."
+            )
         tokens = torch.full((len(features), 1), self._start, device=features.device)
         with ambient.uncompiled():
             heard = {"encoder_outputs": self.model.get_encoder()(features), "use_cache": True}
@@ -56,12 +61,11 @@ def with_feature_extractor(module: Any, name: str, spec: str) -> Model:
     extractor = hub_library("transformers", "hf").AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
 
     def features(sound: Any) -> Tensor:
-        return extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features[0]  # type: ignore[no-any-return]
+        batch: Tensor = extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
+        return batch[0]
 
-    transcriber, needs = (
-        Transcriber(module),
-        Needs(sound=Listening(extractor.sampling_rate, extractor.chunk_length, features)),
-    )
+    transcriber = Transcriber(module, (extractor.feature_size, extractor.nb_max_frames))
+    needs = Needs(sound=Listening(extractor.sampling_rate, extractor.chunk_length, features))
     return Model(
         transcriber, spec, spec, needs=needs, answer="argmax", complete=transcriber.with_transcript, caveat=_CAVEAT
     )

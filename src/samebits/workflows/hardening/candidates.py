@@ -8,10 +8,11 @@ import torch
 
 from samebits import floats
 from samebits.backends.backend import Backend
+from samebits.comparison.answers import margin_answer
 from samebits.defences.calibration import calibrate
 from samebits.defences.embedding import embedding_noise
 from samebits.defences.exactness import exact
-from samebits.defences.guarding import Guard, margin_answer, reference_for
+from samebits.defences.guarding import Guard, reference_for
 from samebits.defences.noise import keyed_noise
 from samebits.defences.serving import Forward
 from samebits.defences.supervising import Supervisor
