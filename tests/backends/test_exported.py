@@ -21,7 +21,7 @@ def export(model, example, file, **options):
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_the_users_own_file_is_run_as_it_is(runtime, mlp, x, tmp_path):
     backend = f"{runtime}file={export(mlp, x[:3], tmp_path / 'a,b.onnx')}"
-    assert sb.compare(mlp, x, ["eager", backend]).verdict == "rounding"
+    assert sb.compare(mlp, x, ["eager", backend]).ok
     mlp[2].bias.data += 1
     assert faults(sb.compare(mlp, x, ["eager", backend])) == [(backend, "values")]
 
@@ -53,7 +53,7 @@ def test_a_file_that_is_not_onnx_is_refused(mlp, x):
 
 def test_many_shapes_take_two_exports(mlp, x):
     result = sb.compare(mlp, [x[:rows] for rows in (8, 5, 3, 1, 7)], ["eager", "onnxruntime"])
-    assert (result.verdict, result.sides[1].evidence.work) == ("rounding", "6 calls to 2 exported graphs")
+    assert (result.ok, result.sides[1].evidence.work) == (True, "6 calls to 2 exported graphs")
 
 
 def test_a_graph_is_not_used_for_shapes_that_take_another_branch(x):
@@ -83,7 +83,9 @@ def test_openvino_in_float32_is_a_fault_for_a_float64_model(x):
 def test_plain_openvino_on_a_cpu_with_bfloat16(mlp, x):
     assert "bfloat16 in place of float32" in str(sb.compare(mlp, x, ["eager", "openvino"]))
     assert sb.compare(mlp, x, ["eager", "openvino:dtype=bf16"]).verdict == "rounding"
-    assert sb.compare(mlp, x, ["eager", "openvino:dtype=f32"]).verdict == "rounding"
+    # With AVX-512, two libraries can give a short product the same bits.
+    raised = sb.compare(mlp, x, ["eager", "openvino:dtype=f32"])
+    assert (raised.ok, raised.sides[1].evidence.precision) == (True, "float32")
 
 
 def test_neither_runtime_starts_its_telemetry():
