@@ -221,7 +221,9 @@ class WordSearch:
         order = misses.argsort().tolist()
         for row in order[:_CONFIRMED_PER_ROUND]:
             text, change = candidates[row].text, len(self._swapped_after(candidates[row])) + len(self._in_suffix)
-            if misses[row] <= 1.5 * self._gap and self._splits(text, margins[row]):
+            # One reading of the gap may be far too small, so each base that stalls takes another.
+            due = self._stalls == 1 and row == order[0]
+            if (due or misses[row] <= 1.5 * self._gap) and self._splits(text, margins[row]):
                 found = self._arena.confirm(self._index, self._original, text, change, self._passes)
                 if found:
                     return found
