@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import soundfile
 from PIL import Image
 
 from samebits import demo
@@ -14,6 +15,7 @@ from samebits.backends.lineup import Lineup
 ROOT = Path(__file__).parent.parent
 STAND_INS = {
     r"timm:\S+|MODEL": "samebits.demo:classifier",
+    r"hf:\S*whisper\S*": "whisper",
     r"hf:\S+": "language-model",
     "INPUTS": "photos/",
     "FILE": "saved.run",
@@ -40,6 +42,8 @@ def furnish():
     for index, pixels in enumerate(np.load(demo.IMAGES)["images"][:2]):
         Image.fromarray(pixels[0]).save(f"photos/{index}.png")
     np.save("inputs.npy", np.load(demo.IMAGES)["images"][:2])
+    Path("clips").mkdir()
+    soundfile.write("clips/tone.wav", np.sin(np.arange(8000)), 16000)
     Path("model.py").write_text(MODEL_PY)
     Path("prompts.jsonl").write_text('{"prompt": "ok a"}\n')
     Path("requests.txt").write_text("\n".join(f"ok {vowel} {other}" for vowel in "aeiou" for other in "bd"))

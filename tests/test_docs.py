@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 import yaml
 from documented import ROOT, blocks, commands, furnish, run_documented
-from tiny_text import build_model, build_tokenizer
+from tiny_text import build_model, build_tokenizer, save_whisper
 
 import samebits as sb
 
@@ -45,6 +45,7 @@ def test_each_command_runs(page, command, monkeypatch, language_model):
     # Those that need a cluster of several nodes run in test_ray.py.
     lines = [line for line in commands(page) if "resource=" not in line]
     Path("language-model").symlink_to(language_model)
+    save_whisper("whisper")
     run_documented(lines, command, monkeypatch)
 
 

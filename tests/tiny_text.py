@@ -24,3 +24,14 @@ def build_model(tokenizer, family, auto=transformers.AutoModelForCausalLM):
     sizes = {"n_embd": 32, "n_layer": 2, "n_head": 4} if family == "gpt2" else {**SIZES, "num_key_value_heads": 2}
     tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 64}
     return auto.from_config(transformers.AutoConfig.for_model(family, initializer_range=0.2, **sizes, **tokens)).eval()
+
+
+def save_whisper(folder):
+    torch.manual_seed(0)
+    layers = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    sizes = {f"{half}_{name}": each for half in ("encoder", "decoder") for name, each in layers.items()}
+    tokens = {"vocab_size": 40, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0, "decoder_start_token_id": 1}
+    config = transformers.WhisperConfig(d_model=16, max_source_positions=50, init_std=0.3, **sizes, **tokens)
+    transformers.WhisperForConditionalGeneration(config).save_pretrained(folder)
+    transformers.WhisperFeatureExtractor(chunk_length=1).save_pretrained(folder)
+    return folder

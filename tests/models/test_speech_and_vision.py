@@ -5,6 +5,7 @@ import torch
 import transformers
 from helpers import against, faults
 from PIL import Image
+from tiny_text import save_whisper
 
 import samebits as sb
 from samebits.inputs.loading import open_source
@@ -14,14 +15,7 @@ ON = ["eager", "openblas"]
 
 @pytest.fixture(scope="module")
 def whisper(tmp_path_factory):
-    torch.manual_seed(0)
-    folder, layers = tmp_path_factory.mktemp("whisper"), {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
-    sizes = {f"{half}_{name}": each for half in ("encoder", "decoder") for name, each in layers.items()}
-    tokens = {"vocab_size": 40, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0, "decoder_start_token_id": 1}
-    config = transformers.WhisperConfig(d_model=16, max_source_positions=50, init_std=0.3, **sizes, **tokens)
-    transformers.WhisperForConditionalGeneration(config).save_pretrained(folder)
-    transformers.WhisperFeatureExtractor(chunk_length=1).save_pretrained(folder)
-    return sb.load_model(folder)
+    return sb.load_model(save_whisper(tmp_path_factory.mktemp("whisper")))
 
 
 def tone(rate, seconds=0.9, pitch=440):

@@ -206,7 +206,8 @@ def needs_cpu(flag):
 def test_a_recording_made_with_other_instructions(tmp_path, there, here):
     (tmp_path / "net.py").write_text(
         "from torch import nn\nfrom samebits import demo\n"
-        "def net(): return nn.Sequential(*demo.classifier().module[:3], nn.LayerNorm(128), demo.classifier().module[3])"
+        "*first, last = demo.classifier().module\n"
+        "def net(): return nn.Sequential(*first, nn.LayerNorm(128), nn.Softmax(1), nn.LayerNorm(128), last)"
     )
 
     def run(capability, *args):
