@@ -74,7 +74,8 @@ class Rounding(Widening):
         stepwise = operation.name.startswith(_STEPWISE) and not _counts(values[0])
         constants = [at for at, each in enumerate(values) if operation.pointwise and _is_rounded(each, dtype)]
         inexact = []
-        if not (constants or stepwise):
+        # One inexact element settles it for any operator but a simple one, and the first few nearly always have one.
+        if not (constants or stepwise or (not simple and any(_starts_inexact(each, dtype) for each in exact))):
             inexact = [_inexact(each, dtype) if is_float(each) else torch.tensor(False) for each in exact]
             if not any(mask.any() for mask in inexact):
                 return exact
@@ -155,6 +156,10 @@ def _inexact(values: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.to_real() == torch.float64:
         dtype = torch.float32
     return (values != values.to(own_type(values, dtype))) & ~values.isnan()
+
+
+def _starts_inexact(values: Any, dtype: torch.dtype) -> bool:
+    return is_float(values) and values.is_contiguous() and bool(_inexact(values.view(-1)[:64], dtype).any())
 
 
 def _is_rounded(value: object, dtype: torch.dtype) -> bool:
