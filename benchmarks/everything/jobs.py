@@ -63,9 +63,13 @@ class Jobs:
             for call in calls:
                 module(**call)
 
-        if count == self.subject.small:
-            serve()
-        return meter.function(serve)[:2], self.in_process("passes", count)
+        return self._in_turn(serve, count)
+
+    def _in_turn(self, job, count):
+        """The best of two turns each, since how memory was last used changes a pass's time more than these jobs do."""
+        batches = self.bare.batches(count)
+        turns = [[meter.function(each)[:2] for each in (job, lambda: self.bare.passes(batches))] for _ in range(2)]
+        return list(map(min, zip(*turns, strict=True)))
 
     def _searching(self, searched, chimera_passes):
         """As many single forward passes as the search spent."""
@@ -74,7 +78,7 @@ class Jobs:
 
     def python_run(self, count):
         calls = [self.bare.one_pass(each) for each in self.bare.batches(count)]
-        return meter.function(lambda: sb.run(self.bare.module, calls))[:2], self.in_process("passes", count)
+        return self._in_turn(lambda: sb.run(self.bare.module, calls), count)
 
     def python_compare(self, count):
         *cost, result = meter.function(lambda: sb.compare(self.model, self.inputs, self.on, limit=count))
@@ -146,9 +150,8 @@ class Jobs:
 
     def pytest_compare(self, count):
         (self.folder / "test_same.py").write_text(TEST.format(self.source, self.inputs, self.on, count))
-        return meter.command([sys.executable, "-m", "pytest", "test_same.py"], folder=self.folder), self.as_program(
-            count
-        )
+        cost = meter.command([sys.executable, "-m", "pytest", "test_same.py"], folder=self.folder)
+        return cost, self.as_program(count)
 
     @cached_property
     def exact(self):
