@@ -123,8 +123,8 @@ def layers(result: Location, most: int) -> Table:
 def shares(result: Location) -> Table:
     rows = []
     if found := result.patching:
-        rows = [[each.name, f"{each.own:.0%}", f"{each.total:.0%}"] for each in found.kinds]
-        rows.append(["unexplained", f"{found.unexplained_own:.0%}", f"{found.unexplained:.0%}"])
+        rows = [[each.name, f"{each.own:z.0%}", f"{each.total:z.0%}"] for each in found.kinds]
+        rows.append(["unexplained", f"{found.unexplained_own:z.0%}", f"{found.unexplained:z.0%}"])
     return Table(["share of the final difference", "on the same input", "on each backend's own input"], rows)
 
 
