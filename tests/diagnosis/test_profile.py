@@ -57,6 +57,26 @@ def test_shares_do_not_trust_gradients_that_lie(hidden):
     assert found.layers[0].own == pytest.approx(1, abs=0.01)
 
 
+def test_a_last_layer_that_feeds_another_output_costs_no_pass_for_each_layer():
+    passes = []
+
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.pooler = nn.Sequential(*(nn.Linear(8, 8) for _ in range(20))), nn.Tanh()
+
+        def forward(self, x):
+            passes.append(1)
+            return (hidden := self.body(x)), self.pooler(hidden)
+
+    served = copy.deepcopy(model := Pooled().eval())
+    for layer in served.body:
+        layer.bias.data += 0.01
+    found = activation_patching(model, torch.randn(4, 8), ["eager", sb.Backend.from_callable(served, "served")])
+    assert (found.layers[-1].own, found.unexplained) == (0, pytest.approx(0, abs=1e-3))
+    assert len(passes) < 20
+
+
 def test_what_no_chosen_layer_adds_is_unexplained(shifted):
     assert activation_patching(*shifted, layers=["1", "2"]).unexplained == pytest.approx(0.75, abs=1e-3)
 
