@@ -20,7 +20,7 @@ def stored(file):
 
 
 def measure(name, options):
-    left = [job for job in options.jobs if (name, job) not in stored(options.results)]
+    left = [job for job in options.jobs if "large" not in stored(options.results).get((name, job), ())]
     subject = SUBJECTS[name]
     with tempfile.TemporaryDirectory() as folder:
         work = left and jobs.Jobs(name, getattr(options, subject.inputs).resolve(), options.on, folder)

@@ -45,13 +45,20 @@ class Bare:
 
     def save_with_head(self, folder):
         torch.manual_seed(0)
-        getattr(transformers, self.subject.head).from_pretrained(self.subject.repository).save_pretrained(folder)
+        labels = (
+            {"id2label": dict(enumerate(self._prompts()[0]["choices"]))} if self.subject.inputs == "prompts" else {}
+        )
+        headed = getattr(transformers, self.subject.head).from_pretrained(self.subject.repository, **labels)
+        headed.save_pretrained(folder)
         self.processor.save_pretrained(folder)
+
+    def _prompts(self):
+        return list(map(json.loads, self.inputs.read_text().splitlines()))
 
     def batches(self, count, size=None):
         """The first samples as the model's keywords, in batches as large as samebits makes them."""
         if self.subject.inputs == "prompts":
-            items = [json.loads(line)["prompt"] for line in self.inputs.read_text().splitlines()]
+            items = [each["prompt"] for each in self._prompts()]
         else:
             items = sorted(each for each in self.inputs.iterdir() if each.suffix != ".csv")
         items, size = items[:count], size or (8 if self.subject.inputs == "prompts" else 16)
