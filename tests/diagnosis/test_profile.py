@@ -69,8 +69,10 @@ def test_a_last_layer_that_feeds_another_output_costs_no_pass_for_each_layer():
             passes.append(1)
             return (hidden := self.body(x)), self.pooler(hidden)
 
-    served = copy.deepcopy(model := Pooled().eval())
-    for layer in served.body:
+    model = Pooled().eval()
+    for layer in model.body:
+        nn.init.orthogonal_(layer.weight)
+    for layer in (served := copy.deepcopy(model)).body:
         layer.bias.data += 0.01
     found = activation_patching(model, torch.randn(4, 8), ["eager", sb.Backend.from_callable(served, "served")])
     assert (found.layers[-1].own, found.unexplained) == (0, pytest.approx(0, abs=1e-3))

@@ -105,8 +105,9 @@ class _Effects:
             # Right only for a layer that does not lead to this output, such as BERT's pooler.
             own = [each.double() for each in self._first.outputs[place]]
             return bool(_norm(own)) and self._patched(place, own, _PATCH_SIZE) == 0
-        # No direction bends sooner than the steepest, so this step is shorter than a patch's.
-        real = self._patched(place, uphill, self._gain(place, uphill) / 10)
+        # No direction bends sooner than the steepest, so this step is shorter than a patch's, and taken both ways.
+        step = self._gain(place, uphill) / 10
+        real = (self._patched(place, uphill, step) + self._patched(place, uphill, -step)) / 2
         return real > 0 and abs(self.share(place, uphill) / real - 1) < _SLOPE_TOLERANCE
 
     def _gain(self, place: int, patches: list[Tensor]) -> float:
