@@ -20,7 +20,8 @@ def stored(file):
 
 
 def measure(name, options):
-    left = [job for job in options.jobs if "large" not in stored(options.results).get((name, job), ())]
+    done = {key for key, row in stored(options.results).items() if "failed" not in row}
+    left = [job for job in options.jobs if (name, job) not in done]
     subject = SUBJECTS[name]
     with tempfile.TemporaryDirectory() as folder:
         work = left and jobs.Jobs(name, getattr(options, subject.inputs).resolve(), options.on, folder)
