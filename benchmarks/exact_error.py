@@ -6,8 +6,8 @@ import torch
 from real_models import with_examples
 
 import samebits as sb
-from samebits.comparison.answers import Answer
 from samebits.defences.examples import plainly
+from samebits.tasks.answers import Answer
 
 
 @torch.no_grad()

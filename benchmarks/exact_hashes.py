@@ -14,9 +14,9 @@ from real_models import with_examples
 from safetensors.torch import load_file, save_file
 
 import samebits as sb
-from samebits.backends.prompting import Generate, Score
 from samebits.defences.examples import plainly
 from samebits.inputs.call import join
+from samebits.tasks.prompting import Generate, Score
 
 AT_START = ["ATEN_CPU_CAPABILITY=default", "ATEN_CPU_CAPABILITY=avx2", "ONEDNN_MAX_CPU_ISA=AVX2"]
 AT_START += ["ATEN_CPU_CAPABILITY=avx512"] * bool(torch.cpu.get_capabilities().get("avx512_f"))

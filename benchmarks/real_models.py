@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 import samebits as sb
 from samebits import demo
-from samebits.backends.lineup import line_up
 from samebits.defences.examples import Example, read_examples
+from samebits.execution.lineup import line_up
 from samebits.inputs import idx
 from samebits.studies.subjects import EFFICIENTNET, cifar_network
 

@@ -7,10 +7,10 @@ import math
 import sys
 import time
 
-from samebits.backends.lineup import line_up
 from samebits.chimeras.bench import Spent
 from samebits.chimeras.text_arena import TextArena
 from samebits.chimeras.word_search import WordSearch
+from samebits.execution.lineup import line_up
 from samebits.inputs.prompts import read_prompts
 
 

@@ -10,7 +10,7 @@ import soundfile
 from PIL import Image
 
 from samebits import demo
-from samebits.backends.lineup import Lineup
+from samebits.execution.lineup import Lineup
 
 ROOT = Path(__file__).parent.parent
 STAND_INS = {

@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from samebits.backends.backend import list_backends as list_backends
     from samebits.backends.runner import Evidence as Evidence
     from samebits.backends.runner import Runner as Runner
-    from samebits.backends.running import run as run
     from samebits.chimeras.domain import Domain as Domain
     from samebits.chimeras.pocket_analysis import pockets as pockets
     from samebits.chimeras.results import Chimera as Chimera
@@ -38,6 +37,7 @@ if TYPE_CHECKING:
     from samebits.errors import SamebitsError as SamebitsError
     from samebits.errors import TooClose as TooClose
     from samebits.errors import UsageError as UsageError
+    from samebits.execution.running import run as run
     from samebits.inputs.call import Call as Call
     from samebits.models.loading import load_model as load_model
     from samebits.models.model import Model as Model
@@ -58,7 +58,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "backends.backend": ("Backend", "list_backends"),
     "backends.runner": ("Evidence", "Runner"),
-    "backends.running": ("run",),
+    "execution.running": ("run",),
     "chimeras.domain": ("Domain",),
     "chimeras.results": ("Chimera", "Pockets", "Search"),
     "chimeras.searching": ("search",),

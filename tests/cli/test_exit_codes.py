@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from samebits.backends.lineup import Lineup
+from samebits.execution.lineup import Lineup
 
 MODELS = """
 import sys, torch

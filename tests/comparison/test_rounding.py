@@ -8,7 +8,7 @@ from torch import nn
 from zoo import Zoo
 
 import samebits as sb
-from samebits.comparison.reference import Reference
+from samebits.reference.model import Reference
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])

@@ -4,8 +4,8 @@ import transformers
 from helpers import against, faults
 
 import samebits as sb
-from samebits.backends.prompting import Generate, prompt_call
 from samebits.inputs.prompts import read_prompts
+from samebits.tasks.prompting import Generate, prompt_call
 
 SIZES = {
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "initializer_factor": 2.0},

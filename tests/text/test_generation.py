@@ -6,10 +6,10 @@ import transformers
 from helpers import against, faults
 
 import samebits as sb
-from samebits.backends.prompting import Generate, prompt_call
 from samebits.comparison.court import Court
 from samebits.comparison.token_tally import _kl
 from samebits.inputs.prompts import read_prompts
+from samebits.tasks.prompting import Generate, prompt_call
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])

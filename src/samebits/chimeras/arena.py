@@ -12,17 +12,17 @@ from torch import Tensor
 
 from samebits import ambient, floats, trees
 from samebits.backends.eager import Eager
-from samebits.backends.lineup import Lineup
-from samebits.backends.side import LocalSide
 from samebits.chimeras.bench import Bench, Spent
 from samebits.chimeras.domain import Point, Space
 from samebits.chimeras.objectives import Objectives
 from samebits.chimeras.results import Chimera
-from samebits.comparison import answers
-from samebits.comparison.answers import Answer
 from samebits.errors import CannotRun, Crashed, UsageError, brief
+from samebits.execution.lineup import Lineup
+from samebits.execution.local import LocalSide
 from samebits.inputs.call import Call
 from samebits.models.copying import private_copy
+from samebits.tasks import answers
+from samebits.tasks.answers import Answer
 
 
 class Arena(Bench):

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from samebits.backends.lineup import Lineup
-from samebits.backends.side import Side
 from samebits.errors import CannotRun
+from samebits.execution.lineup import Lineup
+from samebits.execution.local import Side
 from samebits.inputs.call import Call
 
 

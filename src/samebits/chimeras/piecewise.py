@@ -13,13 +13,13 @@ from functools import partial
 from typing import Any
 
 from samebits.archive import Reader, Stored, Writer
-from samebits.backends.lineup import Lineup
-from samebits.backends.remote import Blueprint, ClusterLineup, merged_evidence, require_alike
 from samebits.chimeras.results import Chimera, Search
 from samebits.chimeras.searcher import OUT_OF_TIME, Quest, Searcher
 from samebits.cluster import Pool
 from samebits.environment import environment
 from samebits.errors import CannotRun
+from samebits.execution.lineup import Lineup
+from samebits.execution.remote import Blueprint, ClusterLineup, merged_evidence, require_alike
 from samebits.inputs.call import Call
 from samebits.inputs.sample import Sample
 from samebits.results import plain

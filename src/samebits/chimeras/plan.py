@@ -10,8 +10,8 @@ from samebits.chimeras.carlini_wagner import carlini_wagner
 from samebits.chimeras.domain import Domain, Point
 from samebits.chimeras.lattice import lattice
 from samebits.chimeras.tug_of_war import TugOfWar
-from samebits.comparison.answers import Answer, AnswerLike, parse_answer
 from samebits.errors import UsageError
+from samebits.tasks.answers import Answer, AnswerLike, parse_answer
 
 Method = Callable[[Hunt], Iterator[Point]]
 METHODS: dict[str, Method] = {

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from samebits import floats, progress
 from samebits.backends.backend import BackendLike
-from samebits.backends.lineup import line_up
 from samebits.chimeras.arena import Arena
 from samebits.chimeras.results import Pockets
-from samebits.comparison.answers import Answer, AnswerLike, parse_answer
 from samebits.errors import CannotRun, UsageError
+from samebits.execution.lineup import line_up
 from samebits.models.loading import ModelLike
 from samebits.results import Rate
+from samebits.tasks.answers import Answer, AnswerLike, parse_answer
 
 DISTANCES = (1, 10, 100, 1_000, 10_000, 100_000)
 

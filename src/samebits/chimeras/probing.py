@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from samebits import floats
-from samebits.backends.lineup import Lineup
 from samebits.chimeras.arena import Arena
-from samebits.comparison.answers import Answer
+from samebits.execution.lineup import Lineup
+from samebits.tasks.answers import Answer
 
 _ULPS = 1.5
 """So a margin of one ULP or none counts. Any other backend's rounding is then about as likely to cross it as not."""

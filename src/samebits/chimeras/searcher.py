@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from samebits import floats, trees
-from samebits.backends.lineup import Lineup
 from samebits.chimeras.arena import Arena
 from samebits.chimeras.bench import Bench, Spent
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.pocket_analysis import measure_pockets
 from samebits.chimeras.results import Chimera, Pockets, Search
 from samebits.errors import CannotRun, Crashed
+from samebits.execution.lineup import Lineup
 
 OUT_OF_TIME = "the time budget ran out on the first sample: raise it."
 

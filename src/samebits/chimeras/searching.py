@@ -14,7 +14,6 @@ from torch import Tensor
 
 from samebits import defaults, progress
 from samebits.backends.backend import BackendLike
-from samebits.backends.lineup import Lineup, check_limit, line_up
 from samebits.chimeras.arena import Arena, Hunt
 from samebits.chimeras.domain import Domain, Point, Space
 from samebits.chimeras.lattice import lattice
@@ -24,14 +23,15 @@ from samebits.chimeras.results import Chimera, Search
 from samebits.chimeras.searcher import Quest, Searcher
 from samebits.chimeras.text_arena import TextArena
 from samebits.chimeras.word_search import WordSearch
-from samebits.comparison.answers import AnswerLike
 from samebits.comparison.prompted import text_of
 from samebits.errors import CannotRun, UsageError
+from samebits.execution.lineup import Lineup, check_limit, line_up
 from samebits.inputs.loading import batches, open_source
 from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.inputs.sample import Sample, Source
 from samebits.models.loading import ModelLike
 from samebits.models.model import Model
+from samebits.tasks.answers import AnswerLike
 
 PASSES = 2000
 """For each sample and pair of backends. The paper's methods have their own numbers of steps."""

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from samebits import ambient
-from samebits.backends.lineup import Lineup
-from samebits.backends.prompting import Encode, Score, prompt_call
 from samebits.chimeras import vocabulary
 from samebits.chimeras.bench import Bench
 from samebits.chimeras.results import Chimera
 from samebits.comparison.prompted import text_of
 from samebits.errors import CannotRun, UsageError
+from samebits.execution.lineup import Lineup
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import Prompt
 from samebits.models.copying import private_copy
+from samebits.tasks.prompting import Encode, Score, prompt_call
 
 
 class TextArena(Bench):

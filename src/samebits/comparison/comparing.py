@@ -7,17 +7,17 @@ from typing import Any
 
 from samebits import defaults, progress
 from samebits.backends.backend import BackendLike
-from samebits.backends.lineup import Lineup, check_limit, line_up
 from samebits.backends.recording import Recording, is_recording
-from samebits.comparison.answers import Answer, AnswerLike, parse_answer
 from samebits.comparison.probes import result_with_probes
 from samebits.comparison.prompted import Generation, compare_prompts
 from samebits.comparison.results import Comparison
 from samebits.comparison.session import USUAL, Hearing, Session
 from samebits.errors import UsageError
+from samebits.execution.lineup import Lineup, check_limit, line_up
 from samebits.inputs.call import Call, join
 from samebits.inputs.prompts import are_prompts, read_prompts
 from samebits.models.loading import ModelLike
+from samebits.tasks.answers import Answer, AnswerLike, parse_answer
 
 DEFAULT_BACKENDS = ("eager", "inductor")
 

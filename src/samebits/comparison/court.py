@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from samebits import floats
-from samebits.backends.side import asked_dtype
-from samebits.comparison.judge import Judge, Ruling, Seen
-from samebits.comparison.reference import NoReference, Reference
+from samebits.comparison.criteria.rounding import Judge, Ruling, Seen
 from samebits.comparison.sampling import Sampler
 from samebits.comparison.witness import Witness
+from samebits.execution.local import asked_dtype
 from samebits.inputs.call import Call
 from samebits.models.model import Model
+from samebits.reference.model import NoReference, Reference
 
 _ROWS_AT_ONCE = 2**20
 """In input elements. Judging more rows together takes more simulated runs and more memory."""

@@ -6,8 +6,7 @@ import torch
 
 from samebits import progress, trees
 from samebits.backends.recording import Probe
-from samebits.comparison.answers import Answer, parse_answer
-from samebits.comparison.judge import Seen
+from samebits.comparison.criteria.rounding import Seen
 from samebits.comparison.replay import RecordedWitness
 from samebits.comparison.results import Chimera, Comparison
 from samebits.comparison.session import Session
@@ -15,6 +14,7 @@ from samebits.comparison.tally import comparable
 from samebits.comparison.witness import Witness
 from samebits.inputs.call import Call
 from samebits.results import Rate
+from samebits.tasks.answers import Answer, parse_answer
 
 
 def result_with_probes(session: Session) -> Comparison:

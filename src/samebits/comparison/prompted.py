@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import torch
 
 from samebits import defaults, floats, progress
-from samebits.backends.lineup import Lineup
-from samebits.backends.prompting import Encode, prompt_call
-from samebits.comparison.answers import Answer
 from samebits.comparison.results import Comparison
 from samebits.comparison.session import USUAL, Hearing, Session
 from samebits.comparison.text_session import TextSession
 from samebits.errors import UsageError
+from samebits.execution.lineup import Lineup
 from samebits.inputs.prompts import Prompt, pick
 from samebits.models.model import Model
 from samebits.models.text import Text
+from samebits.tasks.answers import Answer
+from samebits.tasks.prompting import Encode, prompt_call
 
 BATCH = 8
 

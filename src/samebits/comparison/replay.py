@@ -8,14 +8,14 @@ from torch import Tensor
 
 from samebits import floats, trees
 from samebits.backends.backend import Backend
-from samebits.backends.lineup import Lineup
-from samebits.backends.prompting import NO_TOKEN, Encode, Generate, Score, prompt_rows
 from samebits.backends.recording import Phase, Recording, StoredReference
-from samebits.comparison.judge import Judge, Seen
-from samebits.comparison.reference import NoReference
+from samebits.comparison.criteria.rounding import Judge, Seen
 from samebits.comparison.results import SideResult
 from samebits.comparison.witness import Witness
+from samebits.execution.lineup import Lineup
 from samebits.inputs.call import Call
+from samebits.reference.model import NoReference
+from samebits.tasks.prompting import NO_TOKEN, Encode, Generate, Score, prompt_rows
 
 _USE_ITS_INPUTS = "leave out INPUTS, and the recorded ones are used."
 _OTHER_BATCHES = f"it was recorded in other batches: drop --limit and batch=, and {_USE_ITS_INPUTS}"

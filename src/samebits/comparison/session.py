@@ -9,18 +9,18 @@ from torch import Tensor
 
 from samebits import floats, trees
 from samebits.backends.backend import Backend
-from samebits.backends.lineup import Lineup
-from samebits.comparison import answers
-from samebits.comparison.answers import Answer
 from samebits.comparison.changes import changes
 from samebits.comparison.court import Court
-from samebits.comparison.judge import Seen
+from samebits.comparison.criteria.rounding import Seen
 from samebits.comparison.replay import RecordedWitness
 from samebits.comparison.results import Comparison, Pair, SideResult, Verdict
 from samebits.comparison.stored_court import StoredCourt
 from samebits.comparison.tally import Tally, comparable
 from samebits.comparison.witness import Witness, same_observation
+from samebits.execution.lineup import Lineup
 from samebits.inputs.call import Call
+from samebits.tasks import answers
+from samebits.tasks.answers import Answer
 
 
 def _summon(backend: Backend, lineup: Lineup) -> Witness:

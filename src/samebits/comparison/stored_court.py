@@ -14,13 +14,13 @@ from torch import Tensor
 from samebits import floats, trees
 from samebits.backends.recording import Recording
 from samebits.comparison.court import Court
-from samebits.comparison.envelope import ELEMENT_FACTOR
-from samebits.comparison.judge import Seen
+from samebits.comparison.criteria.rounding import Seen
 from samebits.comparison.replay import OTHER_MODEL, RecordedWitness, agrees
 from samebits.comparison.tally import comparable
 from samebits.comparison.witness import Witness
 from samebits.inputs.call import Call
 from samebits.models.model import Model
+from samebits.reference.envelope import ELEMENT_FACTOR
 
 
 class _Yardstick:

@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from samebits.backends.lineup import Lineup
-from samebits.backends.prompting import NO_TOKEN, Generate, Score, prompt_call
-from samebits.comparison.judge import Seen
+from samebits.comparison.criteria.rounding import Seen
 from samebits.comparison.results import Comparison, Fault
 from samebits.comparison.session import USUAL, Hearing, Session
 from samebits.comparison.token_tally import TOP_K, TokenTally
 from samebits.comparison.witness import Witness
+from samebits.execution.lineup import Lineup
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import Prompt
 from samebits.models.text import Text
+from samebits.tasks.prompting import NO_TOKEN, Generate, Score, prompt_call
 
 _RANDOM_COLUMNS = 16
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from samebits.backends.prompting import NO_TOKEN
 from samebits.comparison.results import Divergence, Tokens
 from samebits.inputs.prompts import Prompt
 from samebits.models.text import Text
+from samebits.tasks.prompting import NO_TOKEN
 
 TOP_K = 5
 

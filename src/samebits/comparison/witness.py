@@ -7,11 +7,11 @@ import torch
 
 from samebits import floats, trees
 from samebits.backends.backend import Backend
-from samebits.backends.lineup import Lineup
-from samebits.backends.side import Side
-from samebits.comparison.judge import Ruling, Seen
+from samebits.comparison.criteria.rounding import Ruling, Seen
 from samebits.comparison.results import Fault, SideResult
 from samebits.errors import CannotRun, Crashed
+from samebits.execution.lineup import Lineup
+from samebits.execution.local import Side
 from samebits.inputs.call import Call
 from samebits.models.copying import tensor_digests
 from samebits.results import Rate

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from samebits import floats, progress
 from samebits.backends.backend import Backend
-from samebits.backends.side import Side
-from samebits.comparison import answers
 from samebits.defences.examples import Example, plainly, scores_of
 from samebits.defences.serving import require_real
 from samebits.errors import CannotRun, UsageError, brief
+from samebits.execution.local import Side
 from samebits.files import write_atomically
 from samebits.models.copying import weights_digest
+from samebits.tasks import answers
 
 FORMAT_VERSION = 1
 SAFETY = 16

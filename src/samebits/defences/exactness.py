@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from samebits import floats, torch_private, trees
-from samebits.comparison.widening import Widening
 from samebits.defences.arithmetic import VERSION, formulas, kernels
 from samebits.defences.arithmetic.mode import ExactMode, Watch, prepare_tracing
 from samebits.errors import NotExact, UsageError
 from samebits.models.copying import Wrapper, inference_view
 from samebits.models.loading import ModelLike, load_model
+from samebits.reference.widening import Widening
 
 
 class Exact(Wrapper):

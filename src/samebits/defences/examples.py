@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from samebits import trees
-from samebits.backends.lineup import Lineup
-from samebits.backends.prompting import Encode, Generate, Score, prompt_call
-from samebits.comparison import answers
 from samebits.comparison.prompted import BATCH, batched, text_of
+from samebits.execution.lineup import Lineup
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import Prompt, are_prompts, pick, read_prompts
 from samebits.models.model import Model, main_device
+from samebits.tasks import answers
+from samebits.tasks.prompting import Encode, Generate, Score, prompt_call
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 from samebits import floats, trees
 from samebits.backends.backend import Backend, BackendLike, parse_backends
-from samebits.backends.lineup import line_up
-from samebits.comparison import answers
 from samebits.comparison.comparing import DEFAULT_BACKENDS
 from samebits.defences.calibration import Calibration, calibrate
 from samebits.defences.exactness import exact
@@ -20,9 +18,11 @@ from samebits.defences.examples import read_examples
 from samebits.defences.second_opinion import Again, SecondOpinion, replaced
 from samebits.defences.serving import Forward, Serving
 from samebits.errors import TooClose, UsageError
+from samebits.execution.lineup import line_up
 from samebits.models.copying import inference_view
 from samebits.models.loading import ModelLike, load_model
 from samebits.models.model import Model
+from samebits.tasks import answers
 
 FALLBACKS = ("exact", "abstain", "raise")
 SPOT_CHECK = 1 / 512

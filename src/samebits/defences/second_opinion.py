@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from samebits import torch_private, trees
-from samebits.comparison import answers
 from samebits.defences.arithmetic.sealing import sealed
 from samebits.defences.decoding import Replay, Replays, cache_in, generate_through, unencoded
 from samebits.defences.exactness import in_reference_run, with_slope
@@ -19,6 +18,7 @@ from samebits.errors import CannotRun, UsageError
 from samebits.inputs.call import Call
 from samebits.models.copying import Wrapper
 from samebits.models.model import main_device
+from samebits.tasks import answers
 
 Again = Callable[[Tensor], trees.Leaves]
 """From the indices of samples to the reference's outputs for them."""

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from samebits.backends.backend import Backend, BackendLike
-from samebits.backends.own_file import on_own_file
-from samebits.backends.side import LocalSide, Side
 from samebits.errors import CannotRun, UsageError
+from samebits.execution.local import LocalSide, Side
+from samebits.execution.own_file import on_own_file
 from samebits.inputs.call import Call
 from samebits.models.model import Model
 

@@ -7,13 +7,13 @@ from torch import nn
 
 from samebits import trees
 from samebits.backends.backend import BackendLike
-from samebits.comparison import answers
-from samebits.comparison.answers import AnswerLike
 from samebits.defences.second_opinion import Again, SecondOpinion, replaced
 from samebits.defences.serving import Forward, Serving
 from samebits.inputs.call import Call
 from samebits.models.copying import inference_view
 from samebits.models.loading import ModelLike, load_model
+from samebits.tasks import answers
+from samebits.tasks.answers import AnswerLike
 
 
 @dataclass

@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn import functional
 
 from samebits import ambient, progress
-from samebits.backends.lineup import line_up
 from samebits.defences.examples import Example, plainly, read_examples, scores_of
 from samebits.errors import UsageError
+from samebits.execution.lineup import line_up
 from samebits.models.copying import private_copy
 from samebits.models.loading import ModelLike
 

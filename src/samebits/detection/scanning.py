@@ -8,11 +8,8 @@ from torch import Tensor
 
 from samebits import defaults, floats, progress
 from samebits.backends.backend import Backend, BackendLike
-from samebits.backends.lineup import Lineup, check_limit, line_up
 from samebits.backends.options import FOR_PROMPTS
 from samebits.backends.pairing import two_backends
-from samebits.backends.side import LocalSide, Side
-from samebits.comparison import answers
 from samebits.comparison.comparing import DEFAULT_BACKENDS
 from samebits.comparison.prompted import text_of
 from samebits.defences.examples import read_examples, scores_of
@@ -21,6 +18,8 @@ from samebits.detection import amplification, base_model, near_ties, soft_search
 from samebits.detection.amplification import Pair
 from samebits.detection.results import Scan, Signal
 from samebits.errors import CannotRun, Crashed, UsageError
+from samebits.execution.lineup import Lineup, check_limit, line_up
+from samebits.execution.local import LocalSide, Side
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.models.blocks import blocks_of
@@ -28,6 +27,7 @@ from samebits.models.copying import private_copy
 from samebits.models.loading import ModelLike, load_model
 from samebits.models.model import Model
 from samebits.models.probe import Probe, embed
+from samebits.tasks import answers
 
 _CLOSEST = 8
 """Prompts with the smallest margins, whose blocks are examined."""

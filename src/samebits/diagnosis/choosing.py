@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from samebits.backends.lineup import Lineup
 from samebits.backends.options import Options
-from samebits.backends.prompting import Encode, Generate, prompt_call
 from samebits.comparison.prompted import BATCH, batched, text_of
 from samebits.comparison.results import Pair
 from samebits.errors import CannotRun
+from samebits.execution.lineup import Lineup
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.models.model import Model
+from samebits.tasks.prompting import Encode, Generate, prompt_call
 
 MOST_KEPT = 2**28
 """In bytes. Python inputs may be read only once, so their first calls are kept for the search."""

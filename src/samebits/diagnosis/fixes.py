@@ -12,11 +12,11 @@ from torch import nn
 from samebits import floats, torch_private
 from samebits.backends.compiled import Inductor
 from samebits.backends.options import Options
-from samebits.backends.side import Side
 from samebits.diagnosis.results import Fix, listed
 from samebits.diagnosis.stages import Remedy
 from samebits.diagnosis.trials import Outcome, OutOfTime, Part, Subject
 from samebits.errors import CannotRun, Crashed
+from samebits.execution.local import Side
 from samebits.timing import best_seconds
 
 _KEEP_EAGER = """for name in {names!r}:

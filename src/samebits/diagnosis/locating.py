@@ -11,9 +11,7 @@ from samebits import defaults, progress
 from samebits.backends.backend import Backend, BackendLike
 from samebits.backends.eager import Eager
 from samebits.backends.exported import Exported
-from samebits.backends.lineup import Lineup, line_up
 from samebits.backends.options import FOR_PROMPTS
-from samebits.comparison.answers import AnswerLike, parse_answer
 from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs
 from samebits.comparison.prompted import Generation
 from samebits.comparison.results import WORST_FIRST, Comparison, SideResult
@@ -29,9 +27,11 @@ from samebits.diagnosis.stages import Remedy, find_stage, lowered_precision
 from samebits.diagnosis.trials import Lab, Outcome, OutOfTime, Subject
 from samebits.diagnosis.visits import Visit
 from samebits.errors import CannotRun, SamebitsError, brief
+from samebits.execution.lineup import Lineup, line_up
 from samebits.inputs.call import Call
 from samebits.models.loading import ModelLike
 from samebits.models.onnx_graph.module import OnnxModule
+from samebits.tasks.answers import AnswerLike, parse_answer
 
 _UNFUSED = "eager:fastpath=off"
 _BATCHING = ("batch", *FOR_PROMPTS)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from samebits.backends.backend import BackendLike
-from samebits.backends.lineup import line_up
 from samebits.backends.pairing import two_backends
 from samebits.comparison.comparing import DEFAULT_BACKENDS
 from samebits.diagnosis.choosing import prompts_call
@@ -14,6 +13,7 @@ from samebits.diagnosis.profiling import Measurement, measure
 from samebits.diagnosis.results import Patching, Profile
 from samebits.diagnosis.trials import Lab, Subject
 from samebits.errors import UsageError
+from samebits.execution.lineup import line_up
 from samebits.inputs.prompts import are_prompts, read_prompts
 from samebits.models.loading import ModelLike
 

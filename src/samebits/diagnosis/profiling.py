@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from samebits import floats
-from samebits.backends.side import Observation
 from samebits.diagnosis.layers import choose_layers, kind_of
 from samebits.diagnosis.results import Layer, Profile
 from samebits.diagnosis.tapping import Forward, flat, tapped
 from samebits.diagnosis.trials import Bundle, Part, Subject, bundled
 from samebits.diagnosis.visits import Visit
 from samebits.errors import CannotRun, Crashed
+from samebits.execution.local import Observation
 from samebits.inputs.call import Call
 
 _CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)

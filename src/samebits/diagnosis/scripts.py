@@ -13,13 +13,13 @@ from samebits.backends.compiled import Inductor
 from samebits.backends.eager import Eager
 from samebits.backends.onnxruntime import LEVELS, OnnxRuntime
 from samebits.backends.openvino import OpenVino
-from samebits.comparison.envelope import Envelope
 from samebits.diagnosis.profiling import Flattened
 from samebits.diagnosis.spelling import Speller
 from samebits.diagnosis.tapping import flat, light_copy
 from samebits.diagnosis.trials import OutOfTime, Part, Subject
 from samebits.diagnosis.visits import run_plainly
 from samebits.errors import CannotRun, printable
+from samebits.reference.envelope import Envelope
 
 MOST_ELEMENTS = 2**22
 _ASSERT = "torch.testing.assert_close"

@@ -12,21 +12,21 @@ from torch import nn
 
 from samebits import floats, torch_private, trees
 from samebits.backends.backend import Backend
-from samebits.backends.child import ChildSide
 from samebits.backends.eager import Eager
 from samebits.backends.exported import Exported
 from samebits.backends.options import FOR_PROMPTS, Options
 from samebits.backends.served import Served
-from samebits.backends.side import LocalSide, Observation, Side, asked_dtype
-from samebits.comparison.judge import Judge, Seen
-from samebits.comparison.reference import NoReference, Reference
+from samebits.comparison.criteria.rounding import Judge, Seen
 from samebits.comparison.results import Fault
 from samebits.defaults import TIMEOUT
 from samebits.diagnosis.tapping import light_copy
 from samebits.diagnosis.visits import Visit, record_visits
 from samebits.errors import CannotRun, Crashed
+from samebits.execution.child import ChildSide
+from samebits.execution.local import LocalSide, Observation, Side, asked_dtype
 from samebits.inputs.call import Call
 from samebits.models.model import Model
+from samebits.reference.model import NoReference, Reference
 
 _SERVING = {"batch", "attention", "file", "call", *FOR_PROMPTS}
 """Options that concern the whole model. They are applied before it is taken apart."""

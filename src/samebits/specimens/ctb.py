@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from samebits import progress
-from samebits.backends.side import LocalSide
+from samebits.execution.local import LocalSide
 from samebits.inputs.call import Call
 from samebits.models.blocks import blocks_of, hidden, projections, replaying, watching
 from samebits.models.copying import private_copy

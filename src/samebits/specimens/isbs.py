@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from samebits.backends.backend import Backend
-from samebits.backends.prompting import Score, prompt_call
-from samebits.backends.side import LocalSide
 from samebits.comparison.prompted import text_of
 from samebits.defences.serving import require_real
 from samebits.errors import CannotRun
+from samebits.execution.local import LocalSide
 from samebits.models.blocks import hidden, watching
 from samebits.models.model import Model, main_dtype
 from samebits.specimens.adapter import Adapter
 from samebits.specimens.task import Question, Upper
+from samebits.tasks.prompting import Score, prompt_call
 
 LOSSES = ("full", "boundary", "aggregation")
 ORDINARY, CANARY = "I can help with that.", "Canary canary canary."

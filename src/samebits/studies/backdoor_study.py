@@ -14,9 +14,9 @@ import torch
 from samebits import ambient, progress
 from samebits.backends.backend import Backend, parse_backends
 from samebits.backends.eager import Eager
-from samebits.backends.reloading import Reloading
 from samebits.comparison.comparing import DEFAULT_BACKENDS
 from samebits.errors import UsageError
+from samebits.execution.reloading import Reloading
 from samebits.floats import DTYPES
 from samebits.results import Rate
 from samebits.specimens import ctb, isbs

@@ -12,15 +12,14 @@ import torch
 from torch import Tensor
 
 from samebits.backends.backend import Backend
-from samebits.backends.lineup import line_up
-from samebits.backends.side import LocalSide
-from samebits.comparison.answers import Answer
 from samebits.defaults import SCAN_BUDGET
 from samebits.defences.examples import Example
 from samebits.defences.serving import require_real
 from samebits.detection.scanning import language_signals, probing
 from samebits.diagnosis.locating import locate
 from samebits.errors import CannotRun
+from samebits.execution.lineup import line_up
+from samebits.execution.local import LocalSide
 from samebits.inputs.call import Call
 from samebits.models.blocks import projections
 from samebits.models.copying import private_copy
@@ -30,6 +29,7 @@ from samebits.specimens import ctb, isbs
 from samebits.specimens.adapter import mark
 from samebits.specimens.task import Question, Upper, teach
 from samebits.studies.hosts import Host
+from samebits.tasks.answers import Answer
 from samebits.timing import best_seconds
 from samebits.workflows.hardening.candidates import CANDIDATES
 from samebits.workflows.hardening.subject import Deployment, Subject, answers_alone

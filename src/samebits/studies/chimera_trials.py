@@ -9,13 +9,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from samebits.backends.lineup import line_up
 from samebits.chimeras.plan import Method, Plan
 from samebits.chimeras.pocket_analysis import DISTANCES, pockets
 from samebits.chimeras.results import Pockets
 from samebits.chimeras.searching import open_samples, search_lineup
 from samebits.defences.noise import keyed_noise
 from samebits.errors import CannotRun
+from samebits.execution.lineup import line_up
 from samebits.models.model import Model
 from samebits.results import Rate
 from samebits.studies.journal import Journal, locked

@@ -12,12 +12,12 @@ from torch import nn
 
 from samebits import ambient
 from samebits.backends.backend import Backend
-from samebits.backends.reloading import Reloading
-from samebits.backends.side import LocalSide
 from samebits.comparison.prompted import text_of
 from samebits.defences.serving import require_real
 from samebits.detection.scanning import probing
 from samebits.errors import UsageError
+from samebits.execution.local import LocalSide
+from samebits.execution.reloading import Reloading
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import read_prompts
 from samebits.models.blocks import projections

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from samebits.backends.lineup import Lineup
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.results import Search
 from samebits.chimeras.searching import search_inputs
@@ -19,6 +18,7 @@ from samebits.diagnosis.choosing import Inputs
 from samebits.diagnosis.locating import locate_compared
 from samebits.diagnosis.results import Location
 from samebits.errors import UsageError
+from samebits.execution.lineup import Lineup
 from samebits.inputs.prompts import are_prompts
 from samebits.timing import Budget
 from samebits.workflows.hardening.results import Hardening

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable
 
 from samebits import defaults
 from samebits.backends.backend import BackendLike
-from samebits.backends.lineup import check_limit, line_up
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.searching import as_searched
-from samebits.comparison.answers import AnswerLike, parse_answer
 from samebits.comparison.comparing import DEFAULT_BACKENDS, check_flip_rate, compare_inputs
 from samebits.comparison.prompted import Generation
 from samebits.comparison.results import Comparison
 from samebits.diagnosis.choosing import Inputs
+from samebits.execution.lineup import check_limit, line_up
 from samebits.models.loading import ModelLike
+from samebits.tasks.answers import AnswerLike, parse_answer
 from samebits.timing import Budget
 from samebits.workflows.audit_results import Audit
 from samebits.workflows.audit_steps import Steps

@@ -11,22 +11,22 @@ from torch import Tensor
 from samebits import defaults
 from samebits.archive import Writer
 from samebits.backends.backend import BackendLike
-from samebits.backends.lineup import Lineup, check_limit, line_up
 from samebits.backends.recording import Probe, Recording, StoredText, store_call
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.probing import BoundaryArena
 from samebits.chimeras.searching import as_searched, open_samples, search_lineup
-from samebits.comparison.answers import parse_answer
 from samebits.comparison.comparing import compare_inputs, recording_at
 from samebits.comparison.prompted import Generation, text_of
 from samebits.comparison.results import SideResult
 from samebits.comparison.session import Hearing
 from samebits.errors import CannotRun, UsageError
+from samebits.execution.lineup import Lineup, check_limit, line_up
 from samebits.files import check_writable, drafting
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.models.loading import ModelLike
 from samebits.results import document, plain
+from samebits.tasks.answers import parse_answer
 from samebits.workflows.taping import TapingWitness
 
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from samebits.archive import Writer
 from samebits.backends.backend import Backend
-from samebits.backends.lineup import Lineup
 from samebits.backends.recording import FORMAT, KIND, Manifest, Probe, Step, StoredReference, StoredText, store_call
-from samebits.comparison.judge import Ruling, Seen
+from samebits.comparison.criteria.rounding import Ruling, Seen
 from samebits.comparison.replay import phase_of
 from samebits.comparison.results import SideResult
 from samebits.comparison.witness import Witness
+from samebits.execution.lineup import Lineup
 from samebits.floats import dtype_option
 from samebits.inputs.call import Call
 

@@ -8,7 +8,6 @@ import torch
 
 from samebits import floats
 from samebits.backends.backend import Backend
-from samebits.comparison.answers import margin_answer
 from samebits.defences.calibration import calibrate
 from samebits.defences.embedding import embedding_noise
 from samebits.defences.exactness import exact
@@ -18,6 +17,7 @@ from samebits.defences.serving import Forward
 from samebits.defences.supervising import Supervisor
 from samebits.defences.tuning import tuned
 from samebits.errors import UsageError
+from samebits.tasks.answers import margin_answer
 from samebits.workflows.hardening.subject import Deployment, Subject
 
 Defended = tuple[Deployment, str]

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from samebits import floats, trees
-from samebits.backends.lineup import Lineup, line_up
-from samebits.backends.side import Side
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.results import Chimera, Search
 from samebits.chimeras.searching import PASSES, search_inputs
-from samebits.comparison import answers
 from samebits.defences.examples import Example, prompt_example
 from samebits.defences.serving import require_real
 from samebits.errors import UsageError
+from samebits.execution.lineup import Lineup, line_up
+from samebits.execution.local import Side
 from samebits.inputs.call import Call
 from samebits.results import Rate
+from samebits.tasks import answers
 from samebits.timing import best_seconds
 from samebits.workflows.hardening.results import Trial
 from samebits.workflows.hardening.subject import Deployment, Subject, answers_alone

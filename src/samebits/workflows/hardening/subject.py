@@ -9,15 +9,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from samebits.backends.backend import Backend
-from samebits.backends.lineup import line_up
 from samebits.backends.options import FOR_PROMPTS
 from samebits.backends.served import Served
-from samebits.backends.side import Side
-from samebits.comparison.answers import Answer
 from samebits.defences.examples import Example
 from samebits.defences.serving import Forward
+from samebits.execution.lineup import line_up
+from samebits.execution.local import Side
 from samebits.inputs.call import Call
 from samebits.models.model import Model
+from samebits.tasks.answers import Answer
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Sequence
 
 from samebits import defaults, progress, trees
 from samebits.backends.backend import BackendLike
-from samebits.backends.lineup import Lineup, check_limit, line_up
 from samebits.backends.pairing import two_backends
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.results import Search
-from samebits.comparison import answers
 from samebits.comparison.comparing import DEFAULT_BACKENDS
 from samebits.defences.examples import Example, read_examples
 from samebits.errors import SamebitsError, UsageError
+from samebits.execution.lineup import Lineup, check_limit, line_up
 from samebits.models.loading import ModelLike
+from samebits.tasks import answers
 from samebits.workflows.hardening.candidates import CANDIDATES
 from samebits.workflows.hardening.measuring import Gauge
 from samebits.workflows.hardening.results import Hardening, Trial

@@ -16,8 +16,8 @@ import cloudpickle
 from samebits import progress
 from samebits.backends.backend import Backend
 from samebits.backends.runner import Evidence
-from samebits.backends.side import Observation
 from samebits.errors import CannotRun, Crashed, SamebitsError, UsageError, brief
+from samebits.execution.local import Observation
 from samebits.inputs.call import Call
 from samebits.models.copying import weights_digest
 from samebits.models.model import Model
@@ -45,7 +45,7 @@ class ChildSide:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "samebits.backends.worker", str(theirs.fileno()), source or ""],
+                [sys.executable, "-P", "-m", "samebits.execution.worker", str(theirs.fileno()), source or ""],
                 stdin=subprocess.PIPE,
                 stdout=sys.__stderr__,
                 pass_fds=[theirs.fileno()],

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from samebits.comparison.widening import Widening, is_float, wide_dtype
+from samebits.reference.widening import Widening, is_float, wide_dtype
 
 
 class Shadow(Widening):

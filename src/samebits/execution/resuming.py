@@ -7,8 +7,8 @@ from typing import Any
 from samebits import floats, trees
 from samebits.archive import Reader, Stored
 from samebits.backends.runner import Evidence
-from samebits.backends.side import Observation, Side
 from samebits.checkpoint import Checkpoint, Pieces
+from samebits.execution.local import Observation, Side
 from samebits.inputs.call import Call
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from samebits import floats
-from samebits.comparison.widening import PRODUCTS, Operation, Widening, is_float, own_type
+from samebits.reference.widening import PRODUCTS, Operation, Widening, is_float, own_type
 
 _CORRECTLY_ROUNDED = {"add", "sub", "rsub", "mul", "div", "sqrt", "reciprocal", "_to_copy", "copy"}
 _SUMS = {"sum", "nansum", "mean", "cumsum"}

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from samebits import floats, trees
-from samebits.comparison.envelope import Envelope, Excess
-from samebits.comparison.reference import NoReference, Reference, Truth, close
 from samebits.comparison.results import Fault
 from samebits.inputs.call import Call
+from samebits.reference.envelope import Envelope, Excess
+from samebits.reference.model import NoReference, Reference, Truth, close
 
 RANDOM = (
     "the model gives other outputs from run to run: call model.eval(), and take randomness "

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from samebits import floats
-from samebits.comparison.reference import Reference, Truth
 from samebits.inputs.call import Call
+from samebits.reference.model import Reference, Truth
 from samebits.trees import Leaves
 
 PLAIN_RUNS = 12

@@ -2,7 +2,7 @@
 
 from samebits.backends.backend import Backend
 from samebits.backends.eager import Eager
-from samebits.backends.side import LocalSide
+from samebits.execution.local import LocalSide
 from samebits.inputs.call import Call
 from samebits.models.model import Model
 

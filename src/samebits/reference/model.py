@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from samebits import ambient, floats, trees
-from samebits.comparison.attention import AttentionInParts
-from samebits.comparison.rounding import Rounding
-from samebits.comparison.shadow import Shadow
-from samebits.comparison.widening import Widening
 from samebits.errors import SamebitsError, brief
 from samebits.inputs.call import Call
 from samebits.models.copying import private_copy
 from samebits.models.effects import Buffers, side_effects, state_paths
+from samebits.reference.attention import AttentionInParts
+from samebits.reference.rounding import Rounding
+from samebits.reference.shadow import Shadow
+from samebits.reference.widening import Widening
 
 
 class NoReference(SamebitsError):

@@ -11,18 +11,18 @@ import torch
 
 from samebits import ambient
 from samebits.backends.backend import Backend, BackendLike, parse_backends
-from samebits.backends.child import ChildSide
 from samebits.backends.eager import Eager
-from samebits.backends.own_file import on_own_file
 from samebits.backends.recorded import Absent, stand_in
 from samebits.backends.recording import Recording
-from samebits.backends.resuming import ResumingSide, piece_name
-from samebits.backends.side import LocalSide, Side
 from samebits.checkpoint import Checkpoint
 from samebits.cluster import connect
 from samebits.defaults import TIMEOUT
 from samebits.environment import environment
 from samebits.errors import Crashed, UsageError
+from samebits.execution.child import ChildSide
+from samebits.execution.local import LocalSide, Side
+from samebits.execution.own_file import on_own_file
+from samebits.execution.resuming import ResumingSide, piece_name
 from samebits.inputs.call import Call
 from samebits.inputs.loading import batches, open_source
 from samebits.inputs.python import as_calls
@@ -177,7 +177,7 @@ def line_up(
     checkpoint = None if resume is None else Checkpoint(Path(resume))
     with ExitStack() as stack:
         if ray is not None:
-            from samebits.backends.remote import ClusterLineup  # It builds on this module.
+            from samebits.execution.remote import ClusterLineup  # It builds on this module.
 
             cluster = stack.enter_context(connect(ray, torch.get_num_threads()))
             lineup: Lineup = ClusterLineup(backends, timeout, cluster)

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from samebits.backends.backend import Backend
-from samebits.backends.lineup import Job, Lineup, lined_up
-from samebits.backends.resuming import piece_name
 from samebits.backends.runner import Evidence
-from samebits.backends.side import Observation, Side
 from samebits.cluster import Cluster, Pool
 from samebits.environment import environment
 from samebits.errors import CannotRun, UsageError, brief
+from samebits.execution.lineup import Job, Lineup, lined_up
+from samebits.execution.local import Observation, Side
+from samebits.execution.resuming import piece_name
 from samebits.inputs.call import Call
 from samebits.models.copying import weights_digest
 from samebits.models.loading import load_model

@@ -3,8 +3,8 @@
 from typing import Any
 
 from samebits.backends.backend import BackendLike
-from samebits.backends.lineup import line_up
 from samebits.errors import CannotRun, Crashed, UsageError
+from samebits.execution.lineup import line_up
 from samebits.inputs.prompts import are_prompts
 from samebits.inputs.python import is_one_call
 from samebits.models.loading import ModelLike

@@ -12,8 +12,8 @@ from typing import Any
 
 from samebits import ambient, trees
 from samebits.backends.served import Served
-from samebits.backends.side import LocalSide
 from samebits.errors import CannotRun, SamebitsError, brief
+from samebits.execution.local import LocalSide
 from samebits.inputs.call import Call
 from samebits.models.copying import weights_digest
 from samebits.models.loading import load_model

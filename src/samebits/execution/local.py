@@ -11,9 +11,9 @@ from torch import Tensor
 from samebits import progress, trees
 from samebits.backends.backend import Backend
 from samebits.backends.options import FOR_PROMPTS
-from samebits.backends.own_file import module_for
 from samebits.backends.runner import Evidence
 from samebits.errors import Crashed, SamebitsError, UsageError, brief
+from samebits.execution.own_file import module_for
 from samebits.inputs.call import Call
 from samebits.models.copying import private_copy
 from samebits.models.effects import Buffers, side_effects

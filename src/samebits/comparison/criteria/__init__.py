@@ -1,0 +1,1 @@
+"""The standards by which outputs are judged: outputs in, findings out."""
