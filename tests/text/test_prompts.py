@@ -35,7 +35,7 @@ def test_a_text_file_has_one_prompt_on_each_line(tmp_path):
         ("bab " * 45, "and 16 new ones"),
         ({"prompt": "bab", "choices": ["A 1", "A 2"]}, "cannot be told apart"),
         ({"prompt": "bab", "choices": ["A", "B"], "answer": "C"}, "none of A, B"),
-        ({"question": "bab"}, "no prompt in prompt 1"),
+        ({"title": "bab", "body": "dog"}, "no prompt in prompt 1"),
     ],
 )
 def test_a_bad_prompt_is_named_and_nothing_is_cut(llama, prompt, message):

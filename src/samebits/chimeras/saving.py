@@ -14,7 +14,8 @@ import torch
 from samebits.chimeras.results import Chimera
 from samebits.files import write_atomically
 from samebits.inputs.pictures import chimera_png, is_picture
-from samebits.inputs.prompts import CHIMERA_KEY, Prompt
+from samebits.inputs.prompt_fields import CHIMERA_KEY
+from samebits.inputs.prompts import Prompt
 
 
 def save_chimeras(chimeras: Iterable[Chimera], folder: Path | str) -> list[Path]:
@@ -23,7 +24,10 @@ def save_chimeras(chimeras: Iterable[Chimera], folder: Path | str) -> list[Path]
     for chimera in chimeras:
         if isinstance(prompt := chimera.original, Prompt):
             changed = replace(prompt, text=chimera.input)
-            row = {"prompt": changed.text} if prompt.before is None else {"messages": changed.messages}
+            row: dict[str, object] = (
+                {"prompt": changed.text} if prompt.before is None else {"messages": changed.messages}
+            )
+            row |= {} if prompt.pair is None else {"text_pair": prompt.pair}
             extras = {"choices": prompt.choices or None, "answer": prompt.answer, CHIMERA_KEY: True}
             content, suffix = json.dumps({**row, **extras}).encode() + b"\n", "jsonl"
         elif is_picture(chimera.input):

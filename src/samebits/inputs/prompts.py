@@ -8,13 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from samebits.errors import UsageError, brief
+from samebits.inputs.columns import announce, chosen_names, listed, plain_name
+from samebits.inputs.prompt_fields import CHIMERA_KEY, PROMPT_KEYS, read_fields
 from samebits.inputs.sample import is_saved_chimera
 from samebits.inputs.tables import read_table, read_text
 
 SUFFIXES = (".txt", ".jsonl", ".csv")
 MAX_CHARACTERS = 4_000_000
-CHIMERA_KEY = "samebits_chimera"
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Prompt:
     answer: str | None = None
     alone: bool = False
     """A saved chimera, which holds for one token at batch size 1."""
+    pair: str | None = None
+    """A second text, such as the passage that a reranker scores against the query in `text`."""
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -42,10 +48,14 @@ def are_prompts(inputs: object) -> bool:
     if isinstance(inputs, tuple):
         return bool(inputs) and all(isinstance(each, str) for each in inputs)
     first = first[0] if isinstance(first, list) and first else first
-    keys = {"prompt", "messages", "role"}
-    return isinstance(first, str | Prompt) or (
-        isinstance(first, Mapping) and any(isinstance(first.get(key), str | list) for key in keys)
-    )
+    return isinstance(first, str | Prompt) or (isinstance(first, Mapping) and _is_prompt_row(first))
+
+
+def _is_prompt_row(row: Mapping[Any, Any]) -> bool:
+    if any(isinstance(value, Tensor | np.ndarray) for value in row.values()):
+        return False
+    texts = {plain_name(key) for key, value in row.items() if isinstance(value, str)}
+    return bool(texts & {*PROMPT_KEYS, "role"}) or any(isinstance(row.get(key), list) for key in ("prompt", "messages"))
 
 
 def read_prompts(inputs: Any, limit: int | None) -> list[Prompt]:
@@ -54,9 +64,12 @@ def read_prompts(inputs: Any, limit: int | None) -> list[Prompt]:
     else:
         is_one = isinstance(inputs, Mapping | Prompt) or (isinstance(inputs[0], Mapping) and "role" in inputs[0])
         items = ((f"prompt {index}", item) for index, item in enumerate([inputs] if is_one else inputs))
-    prompts = [_prompt(name, item) for name, item in itertools.islice(items, limit)]
+    unused: dict[str, None] = {}
+    prompts = [_prompt(name, item, chosen_names(inputs), unused) for name, item in itertools.islice(items, limit)]
     if not prompts:
         raise UsageError(f"{inputs} holds no prompts: write at least one.")
+    if unused:
+        announce(f"Not part of the prompts: {listed(unused)}.")
     return prompts
 
 
@@ -88,34 +101,28 @@ def _json(text: str, name: str) -> Any:
         raise UsageError(f"Cannot read {name} as JSON ({brief(error)}): put one whole value on each line.") from None
 
 
-def _prompt(name: str, item: Any) -> Prompt:
+def _prompt(name: str, item: Any, chosen: tuple[str, ...], unused: dict[str, None]) -> Prompt:
+    """Adds to `unused` the keys that the model does not get."""
     if isinstance(item, Prompt):
         return item
-    fields = (
-        {str(key).strip().lower(): each for key, each in item.items()}
-        if isinstance(item, Mapping)
-        else {"prompt": item}
-    )
-    given = next((fields[key] for key in ("messages", "prompt", "text") if fields.get(key) is not None), None)
-    if isinstance(given, str):
-        prompt = Prompt(name, given)
-    elif isinstance(given, list) and given and all(map(_is_message, given)):
-        *before, last = ({"role": each["role"], "content": each["content"]} for each in given)
-        prompt = Prompt(name, last["content"], tuple(before), last["role"])
+    fields = read_fields(item if isinstance(item, Mapping) else {"prompt": item}, name, chosen)
+    unused |= dict.fromkeys(fields.unused)
+    if isinstance(fields.content, str):
+        prompt = Prompt(name, fields.content)
     else:
-        raise UsageError(f"There is no prompt in {name}: give text as prompt, or messages with a role and content.")
-    size = sum(len(each["content"]) for each in prompt.messages)
+        *before, last = fields.content
+        prompt = Prompt(name, last["content"], tuple(before), last["role"])
+    size = sum(len(message["content"]) for message in prompt.messages) + len(fields.pair or "")
     if not prompt.text.strip() or size > MAX_CHARACTERS:
         raise UsageError(f"The text of {name} is empty or over {MAX_CHARACTERS:,} characters: correct or remove it.")
-    choices, answer = _choices(fields.get("choices"), name), fields.get("answer", fields.get("label"))
+    choices, label = _choices(fields.answers.get("choices"), name), fields.answers.get("label")
+    # The Hub marks an unlabelled row with -1.
+    answer = fields.answers.get("answer", None if label == -1 and "-1" not in choices else label)
     answer = None if answer is None or not str(answer).strip() else str(answer).strip()
     if choices and answer is not None:
         answer = choices[pick(answer, choices, name)]
-    return replace(prompt, choices=choices, answer=answer, alone=fields.get(CHIMERA_KEY) is True)
-
-
-def _is_message(item: object) -> bool:
-    return isinstance(item, Mapping) and all(isinstance(item.get(key), str) for key in ("role", "content"))
+    alone = fields.answers.get(CHIMERA_KEY) is True
+    return replace(prompt, choices=choices, answer=answer, alone=alone, pair=fields.pair)
 
 
 def _choices(given: Any, name: str) -> tuple[str, ...]:
