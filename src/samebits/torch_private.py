@@ -150,3 +150,20 @@ def kernels_generated() -> int:
     from torch._inductor import metrics
 
     return metrics.generated_kernel_count
+
+
+def is_composite(func: OpOverload) -> bool:
+    """Whether the operator is defined only as other operators."""
+    return func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def decomposition(func: OpOverload) -> Callable[..., Any] | None:
+    """The operator written as simpler ones, as PyTorch or the operator's author registered it for compilers."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(func)
+
+
+def argument_defaults(func: OpOverload) -> dict[str, Any]:
+    """Each argument of the operator by name, in order, with its default or None."""
+    return {argument.name: argument.default_value for argument in func._schema.arguments}

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits import ambient, floats
+from samebits import ambient, floats, torch_private
+from samebits.reference.decomposing import rewrite
 from samebits.torch_private import OperatorMode, OpOverload, tree_flatten, tree_unflatten, written_arguments
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "convolution"}
@@ -125,7 +126,17 @@ class Widening(OperatorMode):
         if func is torch.ops.aten.embedding.default and self.known(args[0]) is None:
             # Looking up rows is exact, and widening the whole table for it is not worth while.
             return func(*args, **kwargs)
-        operation = Operation(func, args, kwargs)
+        if (simpler := rewrite(func)) is None:
+            try:
+                return self._run_wide(Operation(func, args, kwargs))
+            except RuntimeError:
+                # Most likely it has no float64 kernel. Nothing has been written yet, so its parts can run instead.
+                if (simpler := torch_private.decomposition(func)) is None:
+                    raise
+        with self:
+            return simpler(*args, **kwargs)
+
+    def _run_wide(self, operation: Operation) -> Any:
         dtype, values = operation.own_dtype(), self._operands(operation)
         if self._narrows_on_purpose(operation, dtype):
             results = [each.to(dtype).to(each.dtype) for each in operation.run(values)]
