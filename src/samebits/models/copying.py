@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import inspect
+import re
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from samebits import floats, torch_private
+
+_FLOAT32_LISTS: dict[torch.dtype | None, tuple[str, ...]] = {
+    torch.float16: ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),
+    torch.bfloat16: ("_keep_in_fp32_modules_strict",),
+}
 
 
 class Function(nn.Module):
@@ -108,10 +114,27 @@ def private_copy(module: nn.Module, dtype: torch.dtype | None = None, device: to
         # `from_pretrained` leaves what it computes itself, such as rotary frequencies, in float32.
         stored = twin.state_dict() if hasattr(twin, "config") else None
         computed = {name: each for name, each in twin.named_buffers() if stored is not None and name not in stored}
+        kept = _kept_in_float32(twin, dtype)
         twin.to(device=device, dtype=dtype)
+        for name, values in kept.items():
+            owner, _, attribute = name.rpartition(".")
+            getattr(twin.get_submodule(owner), attribute).data = values.to(device, torch.float32)
         for name, buffer in computed.items():
             torch_private.set_buffer(twin, name, buffer.to(device))
     return twin
+
+
+def _kept_in_float32(module: nn.Module, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """The weights that `from_pretrained` would not cast to `dtype`, in any Transformers model inside the module."""
+    kept = {}
+    for prefix, part in module.named_modules():
+        patterns = [pattern for name in _FLOAT32_LISTS.get(dtype, ()) for pattern in vars(part).get(name) or ()]
+        if patterns:
+            matches = re.compile("|".join(patterns).replace("*", ".*")).search
+            for name, tensor in (*part.named_parameters(), *part.named_buffers()):
+                if tensor.is_floating_point() and matches(name):
+                    kept[f"{prefix}.{name}".removeprefix(".")] = tensor.data
+    return kept
 
 
 def weights_digest(module: nn.Module) -> str:

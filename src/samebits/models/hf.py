@@ -1,100 +1,90 @@
 """Hugging Face models and PEFT adapters, from the Hub or a folder. No pickle is read and no remote code runs."""
 
 import inspect
-import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from samebits.errors import UsageError
+from samebits.models.adapters import base_of, load_adapted
 from samebits.models.copying import Wrapper, unwrapped
-from samebits.models.hub import class_names, hub_library, with_image_processor
+from samebits.models.heads import Head, head_for
+from samebits.models.hub import class_names, with_image_processor
 from samebits.models.model import Model
+from samebits.models.pretrained import load_whole
+from samebits.models.sentence_embedding import SentenceEmbedding, read_sentence_embedding
+from samebits.models.snapshot import ADAPTER_SETTINGS, Snapshot
 from samebits.models.speech import with_feature_extractor
 from samebits.models.text import Text
 
 _MERGED = "@merged"
-_HEADS = {
-    "ForImageClassification": "AutoModelForImageClassification",
-    "ForSequenceClassification": "AutoModelForSequenceClassification",
-    "ForCausalLM": "AutoModelForCausalLM",
-    "LMHeadModel": "AutoModelForCausalLM",
-    "ForMaskedLM": "AutoModel",
-    "Model": "AutoModel",
-}
-_ENCODER_DECODER_HEADS = {
-    "WhisperForConditionalGeneration": "AutoModelForSpeechSeq2Seq",
-    "ForConditionalGeneration": "AutoModelForSeq2SeqLM",
-    "MTModel": "AutoModelForSeq2SeqLM",
-    "ForSequenceClassification": "AutoModelForSequenceClassification",
-}
-_ADAPTER_HEADS = {"SEQ_CLS": "AutoModelForSequenceClassification", "FEATURE_EXTRACTION": "AutoModel"}
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_POOLING: dict[tuple[str, ...], str] = {("mean",): "mean", ("cls",): "first", ("lasttoken",): "last"}
+
+
+@dataclass(frozen=True, eq=False)
+class Pretrained:
+    """A loaded module, with the places that its preprocessing comes from."""
+
+    module: Any
+    head: Head
+    snapshots: tuple[Snapshot, ...]
+    """An adapter's comes before its base model's."""
+    embedding: SentenceEmbedding | None
+
+    def holding(self, *files: str) -> Snapshot | None:
+        """The first snapshot that has one of these files."""
+        return next((snapshot for snapshot in self.snapshots if any(map(snapshot.has, files))), None)
+
+    def preprocessor(self, auto_class: str) -> Any:
+        """Its `AutoTokenizer`, `AutoImageProcessor`, `AutoFeatureExtractor` or `AutoProcessor`."""
+        files = _TOKENIZER_FILES if auto_class == "AutoTokenizer" else _PROCESSOR_FILES
+        return (self.holding(*files) or self.snapshots[-1]).load(auto_class)
 
 
 def is_folder(spec: str) -> bool:
-    return any(Path(spec.removesuffix(_MERGED), name).is_file() for name in ("config.json", "adapter_config.json"))
+    return any(Path(spec.removesuffix(_MERGED), name).is_file() for name in ("config.json", ADAPTER_SETTINGS))
 
 
-def _file(name: str, file: str) -> Path | None:
-    try:
-        return Path(hub_library("transformers", "hf").utils.cached_file(name, file))
-    except (OSError, TypeError):
-        return None
-
-
-def _settings(name: str, file: str) -> dict[str, Any]:
-    return json.loads(found.read_bytes()) if (found := _file(name, file)) else {}
+def load_pretrained(spec: str) -> Pretrained:
+    """`hf:NAME` or a folder. An adapter brings its base model, and is merged into it if `@merged` follows."""
+    named = Snapshot.of(spec.removeprefix("hf:").removesuffix(_MERGED))
+    is_adapter, merge = named.has(ADAPTER_SETTINGS), spec.endswith(_MERGED)
+    if merge and not is_adapter:
+        raise UsageError(f"{named.name} is not an adapter: drop {_MERGED}.")
+    base = base_of(named) if is_adapter else named
+    config = base.load("AutoConfig")
+    task = named.read(ADAPTER_SETTINGS).get("task_type")
+    embedding = None
+    if task in (None, "FEATURE_EXTRACTION"):
+        embedding = read_sentence_embedding(named) or (read_sentence_embedding(base) if is_adapter else None)
+    head = head_for(config, task, embeds=embedding is not None)
+    module = load_adapted(named, base, head, config, merge) if is_adapter else load_whole(base, head, config)
+    return Pretrained(module.eval(), head, (named, base), embedding)
 
 
 def load_hf(spec: str) -> Model:
-    """`hf:NAME` or a folder. An adapter brings its base model, and is merged into it if `@merged` follows."""
-    transformers = hub_library("transformers", "hf")
-    name = spec.removeprefix("hf:").removesuffix(_MERGED)
-    adapter = _settings(name, "adapter_config.json")
-    base = adapter.get("base_model_name_or_path") or name
-    config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
-    architecture = (config.architectures or ["Model"])[0]
-    heads = _ENCODER_DECODER_HEADS if config.is_encoder_decoder else _HEADS
-    head = next((auto for ending, auto in heads.items() if architecture.endswith(ending)), None)
-    if head is None:
-        raise UsageError(
-            f"samebits has no recipe for {architecture}: build it in a function, and name file.py:function."
-        )
-    auto = getattr(transformers, _ADAPTER_HEADS.get(adapter.get("task_type", ""), head))
-    module = auto.from_pretrained(base, trust_remote_code=False, use_safetensors=True)
-    if adapter:
-        module = _adapted(module, name, spec.endswith(_MERGED))
-    elif spec.endswith(_MERGED):
-        raise UsageError(f"{name} is not an adapter: drop {_MERGED}.")
+    loaded = load_pretrained(spec)
+    module, head = loaded.module, loaded.head.auto_class
     if head == "AutoModelForSpeechSeq2Seq":
-        return with_feature_extractor(module.eval(), base, spec)
+        return with_feature_extractor(module, loaded.preprocessor("AutoFeatureExtractor"), spec)
     classifies = head == "AutoModelForImageClassification"
-    if classifies or (module.main_input_name == "pixel_values" and _file(base, "preprocessor_config.json")):
-        return with_image_processor(module.eval(), base, spec, classifies)
-    model = Model(module.eval(), spec, spec)
-    home = next(
-        (each for each in (name, base) if _file(each, "tokenizer.json") or _file(each, "tokenizer_config.json")), None
-    )
-    if home is None:
+    if classifies or (module.main_input_name == "pixel_values" and loaded.holding(*_PROCESSOR_FILES)):
+        return with_image_processor(module, loaded.preprocessor("AutoImageProcessor"), spec, classifies)
+    model = Model(module, spec, spec)
+    if not loaded.holding(*_TOKENIZER_FILES):
         return model
-    pooling = _settings(name, "1_Pooling/config.json") if head == "AutoModel" else {}
-    kind = (
-        "first"
-        if pooling.get("pooling_mode_cls_token")
-        else "last"
-        if pooling.get("pooling_mode_lasttoken")
-        else "mean"
-    )
-    return with_tokenizer(model, transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=False), kind)
+    return with_tokenizer(model, loaded.preprocessor("AutoTokenizer"), _pooling(loaded.embedding, spec))
 
 
-def _adapted(module: Any, name: str, merge: bool) -> Any:
-    if _file(name, "adapter_model.safetensors") is None:
-        raise UsageError(f"{name} has no adapter_model.safetensors: convert its weights, as pickles are not read.")
-    adapted = hub_library("peft", "hf").PeftModel.from_pretrained(module, name)
-    if adapted.active_peft_config.is_prompt_learning:
-        raise UsageError(f"{name} adds virtual tokens, which samebits cannot drive: use a LoRA-like adapter.")
-    return adapted.merge_and_unload() if merge else adapted.get_base_model()
+def _pooling(embedding: SentenceEmbedding | None, spec: str) -> str:
+    if embedding is None:
+        return "mean"
+    if embedding.pooling not in _POOLING or embedding.dense or embedding.prompt:
+        step = "a Dense layer" if embedding.dense else "a prompt" if embedding.prompt else str(embedding.pooling)
+        raise UsageError(f"{spec} pools with {step}, which samebits cannot follow: build it in a function.")
+    return _POOLING[embedding.pooling]
 
 
 def with_tokenizer(model: Model, tokenizer: Any, pooling: Any = "mean") -> Model:

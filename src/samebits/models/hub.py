@@ -52,9 +52,8 @@ def load_timm(spec: str) -> Model:
     return Model(module.eval(), spec, spec, _normaliser(config["mean"], config["std"]), needs, classes)
 
 
-def with_image_processor(module: Any, name: str, spec: str, classifies: bool) -> Model:
-    transformers, config = hub_library("transformers", "hf"), module.config
-    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+def with_image_processor(module: Any, processor: Any, spec: str, classifies: bool) -> Model:
+    config = module.config
 
     def fit(image: Image.Image) -> Tensor:
         pixels: Tensor = processor(image, do_rescale=False, do_normalize=False, return_tensors="pt").pixel_values[0]
@@ -69,7 +68,7 @@ def with_image_processor(module: Any, name: str, spec: str, classifies: bool) ->
     sample = Image.radial_gradient("L").rotate(30).convert("L" if channels == 1 else "RGB")
     own = processor(sample, return_tensors="pt").pixel_values
     if not torch.allclose(model.prepare(fit(sample)[None]).float(), own.float(), atol=0.05 * float(own.std())):
-        raise UsageError(f"{name} preprocesses in a way that samebits cannot follow: pass its pixel_values as .npy.")
+        raise UsageError(f"{spec} preprocesses in a way that samebits cannot follow: pass its pixel_values as .npy.")
     if classifies:
         return replace(model, classes=class_names(config))
     return replace(model, answer="neighbours")

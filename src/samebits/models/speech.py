@@ -10,7 +10,6 @@ from samebits import ambient, defaults
 from samebits.errors import UsageError
 from samebits.inputs.call import Call
 from samebits.inputs.sample import Listening, Needs
-from samebits.models.hub import hub_library
 from samebits.models.model import Model
 from samebits.models.text import cache_name
 
@@ -57,9 +56,7 @@ class Transcriber(nn.Module):
         return Call((features, tokens[:, 1:].contiguous()), {}, call.labels)
 
 
-def with_feature_extractor(module: Any, name: str, spec: str) -> Model:
-    extractor = hub_library("transformers", "hf").AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
-
+def with_feature_extractor(module: Any, extractor: Any, spec: str) -> Model:
     def features(sound: Any) -> Tensor:
         batch: Tensor = extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
         return batch[0]
