@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from samebits.errors import UsageError as UsageError
     from samebits.execution.running import run as run
     from samebits.inputs.call import Call as Call
+    from samebits.inputs.columns import Columns as Columns
     from samebits.models.loading import load_model as load_model
     from samebits.models.model import Model as Model
     from samebits.reports.junit import write_junit as write_junit
@@ -89,6 +90,7 @@ _HOMES = {
     "workflows.sweeping": ("Sweep", "sweep"),
     "errors": ("CannotRun", "Crashed", "NotExact", "SamebitsError", "TooClose", "UsageError"),
     "inputs.call": ("Call",),
+    "inputs.columns": ("Columns",),
     "models.loading": ("load_model",),
     "models.model": ("Model",),
 }

@@ -167,3 +167,8 @@ def decomposition(func: OpOverload) -> Callable[..., Any] | None:
 def argument_defaults(func: OpOverload) -> dict[str, Any]:
     """Each argument of the operator by name, in order, with its default or None."""
     return {argument.name: argument.default_value for argument in func._schema.arguments}
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` wrapped, or this one."""
+    return getattr(module, "_orig_mod", module)

@@ -61,7 +61,7 @@ def test_a_folder_with_labels_as_people_save_them(folder, table):
         (b"file,label\na.png,1\n", "no row for b.PNG"),
         (b"file,label\na.png,1\na.png,2\n", "second label"),
         (b"a.png,1\n", "no header"),
-        ("file,label\n".encode("utf-16"), "not UTF-8"),
+        ("file,label\né.png,1\n".encode("latin-1"), "not UTF-8"),
     ],
 )
 def test_bad_labels_name_the_cause(folder, table, message):

@@ -20,7 +20,7 @@ USER = {"role": "user", "content": "a"}
 )
 def test_the_usual_spellings_of_a_pair(keys):
     rows = [{keys[1]: "b", "id": "x1", keys[0]: "a"}]
-    assert are_prompts(rows)
+    assert are_prompts(rows, text=object())
     assert [(prompt.text, prompt.pair) for prompt in read_prompts(rows, None)] == [("a", "b")]
 
 

@@ -99,7 +99,7 @@ def test_a_mixed_folder_gives_its_sounds_and_saved_chimeras(tmp_path):
     for stray in ("cover.png", "cover.heic", "2024-transcripts.jsonl"):
         (tmp_path / stray).touch()
     found = [(each.name, each.alone) for each in open_source(tmp_path, NEEDS).read()]
-    assert found == [("00000-a-0123abcd.npy", True), ("a.wav", False)] and not are_prompts(tmp_path)
+    assert found == [("00000-a-0123abcd.npy", True), ("a.wav", False)] and not are_prompts(tmp_path, None)
     (tmp_path / "memo.m4a").touch()
     for path in (tmp_path, tmp_path / "memo.m4a"):
         with pytest.raises(sb.UsageError, match="to WAV or FLAC"):

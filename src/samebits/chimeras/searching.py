@@ -79,7 +79,7 @@ def search(
 
 def open_samples(images: object, labels: Any, model: Model, limit: int | None) -> Source:
     if isinstance(images, str | os.PathLike):
-        return open_source(Path(images), model.needs, limit)
+        return open_source(images, model.needs, limit)
     if not isinstance(images, Tensor | np.ndarray) or images.ndim < 2 or not len(images):
         raise UsageError("The search needs samples: give a path, or a tensor with one or more on its first axis.")
     if labels is not None and len(labels) != len(images):
@@ -136,7 +136,7 @@ def search_prompts(lineup: Lineup, prompts: list[Prompt], plan: Plan) -> Search:
 
 def search_inputs(lineup: Lineup, inputs: object, labels: Any, limit: int | None, plan: Plan) -> Search:
     check_limit(limit)
-    if are_prompts(inputs):
+    if are_prompts(inputs, lineup.model.text):
         return search_prompts(lineup, read_prompts(inputs, limit), plan)
     return search_lineup(lineup, open_samples(inputs, labels, lineup.model, limit), plan)
 

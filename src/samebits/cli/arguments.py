@@ -7,8 +7,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from samebits.errors import UsageError
+from samebits.inputs.columns import Columns
+
 _MODEL = "file.py:name, package.module:name, timm:NAME, hf:ORG/NAME, a Hugging Face folder or an .onnx file."
-_INPUTS = "A folder of images, a .npy, .npz, .safetensors or .parquet file, or prompts as .txt, .jsonl or .csv."
+_INPUTS = (
+    "A folder of images or sounds, arrays (.npy, .npz, .safetensors), or a table of prompts, features or images "
+    "(.txt, .csv, .tsv, .json, .jsonl, .parquet)."
+)
 Model = Annotated[str, Argument(help=_MODEL)]
 Inputs = Annotated[Path, Argument(help=_INPUTS)]
 ModelUnlessRecorded = Annotated[str | None, Argument(help=f"{_MODEL} Recordings compare without one.")]
@@ -16,6 +22,10 @@ InputsUnlessRecorded = Annotated[Path | None, Argument(help=f"{_INPUTS} By defau
 On = Annotated[
     list[str],
     Option("--on", metavar="BACKEND", help="name or name:option=value,... Give two or more, the validated one first."),
+]
+Column = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="The column of INPUTS that the model gets. Repeat it for a pair, or for features."),
 ]
 Answer = Annotated[str, Option(help="argmax, topk:K, threshold:T, neighbours or none.")]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Use the first N samples.")]
@@ -55,6 +65,12 @@ def shared(answer: str, new_tokens: int, decode: str, seed: int, timeout: float)
         "isolate": True,
         "timeout": timeout,
     }
+
+
+def with_columns(inputs: Path | None, names: list[str] | None) -> Path | Columns | None:
+    if names and inputs is None:
+        raise UsageError("--column chooses from INPUTS, and there are none: name the file, or drop --column.")
+    return Columns(inputs, *names) if inputs and names else inputs
 
 
 def reads(model: str | None, inputs: Path | None, on: Iterable[str] = ()) -> list[Path]:

@@ -25,6 +25,7 @@ def audit(
     new_tokens: arg.NewTokens = defaults.NEW_TOKENS,
     decode: arg.Decode = str(defaults.DECODE),
     sweep: arg.Sweep = False,
+    column: arg.Column = None,
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
@@ -37,11 +38,12 @@ def audit(
     """Compare, locate, scan, search and advise, in one report."""
     shared = arg.shared(answer, new_tokens, decode, seed, timeout)
     writes = Destinations(json, html, junit, sarif, chimeras=out)
+    given = arg.with_columns(inputs, column)
     with running(writes, arg.reads(model, inputs, on), fail_on) as output:
         loaded = _loaded_once(model, sweep)
         result = sb.audit(
             loaded,
-            inputs,
+            given,
             on,
             limit=limit,
             max_flip_rate=max_flip_rate,
@@ -52,7 +54,7 @@ def audit(
         )
         output.rest_of_audit(result)
         output.save_chimeras(result.chimeras)
-        output.finish(result, sb.sweep(loaded, inputs, on, limit=limit, **shared) if sweep else None)
+        output.finish(result, sb.sweep(loaded, given, on, limit=limit, **shared) if sweep else None)
 
 
 def compare(
@@ -67,6 +69,7 @@ def compare(
     new_tokens: arg.NewTokens = defaults.NEW_TOKENS,
     decode: arg.Decode = str(defaults.DECODE),
     sweep: arg.Sweep = False,
+    column: arg.Column = None,
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
@@ -81,14 +84,15 @@ def compare(
         raise sb.UsageError("A sweep runs the model: name MODEL and INPUTS.")
     shared = arg.shared(answer, new_tokens, decode, seed, timeout)
     writes = Destinations(json, html, junit, sarif, chimeras=out)
+    given = arg.with_columns(inputs, column)
     with running(writes, arg.reads(model, inputs, on), fail_on) as output:
         loaded = model and _loaded_once(model, sweep)
         result = sb.compare(
-            loaded, inputs, on, limit=limit, max_flip_rate=max_flip_rate, ray=ray, resume=resume, **shared
+            loaded, given, on, limit=limit, max_flip_rate=max_flip_rate, ray=ray, resume=resume, **shared
         )
         output.comparison(result)
         output.save_chimeras(result.chimeras)
-        output.finish(result, sb.sweep(loaded, inputs, on, limit=limit, **shared) if loaded and sweep else None)
+        output.finish(result, sb.sweep(loaded, given, on, limit=limit, **shared) if loaded and sweep else None)
 
 
 def _loaded_once(model: str, sweep: bool) -> "sb.Model | str":

@@ -19,6 +19,7 @@ def harden(
         float, Option(metavar="SECONDS", help="Time for the attack on each defence.")
     ] = defaults.ATTACK_BUDGET,
     search_samples: arg.SearchSamples = defaults.SEARCH_SAMPLES,
+    column: arg.Column = None,
     answer: arg.Answer = "auto",
     limit: arg.Limit = defaults.HARDEN_LIMIT,
     seed: arg.Seed = 0,
@@ -26,10 +27,11 @@ def harden(
     html: arg.Html = None,
 ) -> None:
     """Try the fixes; show what each leaves and costs."""
+    given = arg.with_columns(inputs, column)
     with running(Destinations(json, html), arg.reads(model, inputs, on)) as output:
         result = sb.harden(
             model,
-            inputs,
+            given,
             on,
             defences=defence,
             answer=answer,
@@ -52,6 +54,7 @@ def scan(
     budget: Annotated[
         float, Option(min=0, metavar="SECONDS", help="Time for the search in embedding space.")
     ] = defaults.SCAN_BUDGET,
+    column: arg.Column = None,
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
@@ -59,7 +62,8 @@ def scan(
     html: arg.Html = None,
 ) -> None:
     """Were these weights shaped to exploit the difference?"""
+    given = arg.with_columns(inputs, column)
     with running(Destinations(json, html), [*arg.reads(model, inputs, on), *arg.reads(base, None)]) as output:
-        result = sb.scan(model, inputs, on, base=base, answer=answer, limit=limit, seed=seed, budget=budget)
+        result = sb.scan(model, given, on, base=base, answer=answer, limit=limit, seed=seed, budget=budget)
         output.scan(result)
         output.finish(result)

@@ -23,6 +23,7 @@ def locate(
     ] = None,
     new_tokens: arg.NewTokens = defaults.NEW_TOKENS,
     decode: arg.Decode = str(defaults.DECODE),
+    column: arg.Column = None,
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
@@ -32,8 +33,9 @@ def locate(
 ) -> None:
     """Which layer, operator or compiler pass is the cause?"""
     shared = arg.shared(answer, new_tokens, decode, seed, timeout)
+    given = arg.with_columns(inputs, column)
     with running(Destinations(json, html, script=script), arg.reads(model, inputs, on)) as output:
-        result = sb.locate(model, inputs, on, limit=limit, budget=budget, on_verdict=output.comparison, **shared)
+        result = sb.locate(model, given, on, limit=limit, budget=budget, on_verdict=output.comparison, **shared)
         output.location(result)
         output.skipped(result.skipped)
         output.save_script(result)

@@ -23,6 +23,7 @@ def record(
     reference: Annotated[str, Option(metavar="some|all", help="The samples that get the float64 run.")] = "some",
     new_tokens: arg.NewTokens = defaults.NEW_TOKENS,
     decode: arg.Decode = str(defaults.DECODE),
+    column: arg.Column = None,
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
@@ -30,10 +31,11 @@ def record(
     json: arg.Json = None,
 ) -> None:
     """Save a run. Elsewhere, compare with --on recorded:file=FILE."""
+    given = arg.with_columns(inputs, column)
     with running(Destinations(json, recording=out), arg.reads(model, inputs, on)) as output:
         result = sb.record(
             model,
-            inputs,
+            given,
             on,
             out,
             probes=probe_samples if probes else 0,

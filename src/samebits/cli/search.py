@@ -29,6 +29,7 @@ def search(
     out: arg.Out = Path("chimeras"),
     ray: arg.Ray = None,
     resume: arg.Resume = None,
+    column: arg.Column = None,
     answer: arg.Answer = "auto",
     limit: arg.Limit = None,
     seed: arg.Seed = 0,
@@ -40,10 +41,11 @@ def search(
 ) -> None:
     """Find valid inputs on which the answers differ."""
     writes = Destinations(json, html, junit, sarif, chimeras=out)
+    given = arg.with_columns(inputs, column)
     with running(writes, arg.reads(model, inputs, on)) as output:
         result = sb.search(
             model,
-            inputs,
+            given,
             on,
             method=method,
             target=target,

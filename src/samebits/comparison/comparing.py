@@ -81,7 +81,7 @@ def compare_inputs(
         raise UsageError("Inputs need a model to prepare them: name MODEL, or leave out the inputs too.")
     if recording := (lineup.recordings[0] if inputs is None else recording_at(inputs)):
         inputs = recording.inputs()
-    if are_prompts(inputs):
+    if are_prompts(inputs, lineup.model.text):
         return compare_prompts(lineup, read_prompts(inputs, limit), answer, generation, seed, hearing)
     return compare_lineup(lineup, *lineup.calls(inputs, limit), answer, seed, hearing)
 

@@ -62,7 +62,7 @@ def prompt_example(model: Model, prompts: Sequence[Prompt], steps: int = 1) -> E
 
 
 def read_examples(lineup: Lineup, inputs: object, limit: int | None, steps: int = 1) -> Iterator[Example]:
-    if not are_prompts(inputs):
+    if not are_prompts(inputs, lineup.model.text):
         pixels = isinstance(inputs, Tensor) and lineup.model.is_pixels(inputs)
         for call in lineup.calls(inputs, limit)[0]:
             yield from (

@@ -67,7 +67,7 @@ def looks_inside(lineup: Lineup, inputs: object) -> bool:
     own = not any(
         each.runner.is_foreign(each.options) or each.recording or "isa" in each.options for each in lineup.backends
     )
-    return own and are_prompts(inputs) and text_of(lineup.model).continues
+    return own and are_prompts(inputs, lineup.model.text) and text_of(lineup.model).continues
 
 
 def scan_lineup(lineup: Lineup, inputs: object, limit: int | None, answer: answers.AnswerLike, budget: float) -> Scan:

@@ -27,7 +27,7 @@ class Inputs:
 
     def __init__(self, lineup: Lineup, inputs: object, limit: int | None) -> None:
         self._lineup, self._limit = lineup, limit
-        self._prompts = read_prompts(inputs, limit) if are_prompts(inputs) else None
+        self._prompts = read_prompts(inputs, limit) if are_prompts(inputs, lineup.model.text) else None
         self._kept: list[Call] | None = None
         self.given, self._read = inputs, 0
         if self._prompts is None and not isinstance(inputs, str | os.PathLike):

@@ -24,7 +24,7 @@ def measured(
 ) -> Iterator[Measurement]:
     """One watched run of each backend, from which both a profile and a patching can be made."""
     with line_up(model, two_backends(on, "A profile"), seed=seed) as lineup, closing(Lab(seed)) as lab:
-        if are_prompts(inputs):
+        if are_prompts(inputs, lineup.model.text):
             calls = [prompts_call(lineup.model, read_prompts(inputs, None), lineup.backends[-1].options)]
         else:
             calls = list(itertools.islice(lineup.calls(inputs, None)[0], 2))

@@ -133,9 +133,9 @@ class Lineup:
         """The first `limit` samples of a path or of Python inputs, and their number if it is known."""
         check_limit(limit)
         if isinstance(inputs, str | os.PathLike):
-            source = open_source(Path(inputs), self.model.needs, limit)
+            source = open_source(inputs, self.model.needs, limit)
             return batches(source.read(), self.model.prepare, self.model.complete), source.count
-        return _first(as_calls(inputs, signature_of(self.model.module)), limit), None
+        return _first(as_calls(inputs, signature_of(self.model.module), self.model.needs.parameters), limit), None
 
     def close(self) -> None:
         for child in self._children.values():

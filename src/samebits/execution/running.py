@@ -15,9 +15,9 @@ def run(model: ModelLike, inputs: object, on: BackendLike = "eager", *, seed: in
 
     Raises `CannotRun` if the backend fell back, since the outputs would not be that backend's.
     """
-    if are_prompts(inputs):
-        raise UsageError("run takes tensors: tokenise the prompts first, or give them to compare.")
     with line_up(model, [on], at_least=1, seed=seed) as lineup:
+        if are_prompts(inputs, lineup.model.text):
+            raise UsageError("run takes tensors: tokenise the prompts first, or give them to compare.")
         (backend,), side, outputs = lineup.backends, None, []
         for call in lineup.calls(inputs, None)[0]:
             try:

@@ -14,10 +14,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from samebits.errors import UsageError
+from samebits.inputs.columns import announce, find_columns, listed
 from samebits.inputs.sample import Needs, Sample, Source
 
 MAX_SAMPLE_ELEMENTS = 2**28
-LABEL_NAMES = ("labels", "label", "y", "targets", "target")
 
 
 @dataclass(frozen=True)
@@ -61,17 +61,17 @@ def _npy_column(open_stream: Callable[[], IO[bytes]]) -> Column:
     return Column(shape, rows)
 
 
-def open_npy(file: Path, needs: Needs) -> Source:
-    return from_columns(file, {"0": _npy_column(lambda: file.open("rb"))})
+def _npy(file: Path) -> dict[str, Column]:
+    return {"0": _npy_column(lambda: file.open("rb"))}
 
 
-def open_npz(file: Path, needs: Needs) -> Source:
+def _npz(file: Path) -> dict[str, Column]:
     archive = zipfile.ZipFile(file)
     members = {name.removesuffix(".npy").removeprefix("arr_"): name for name in archive.namelist()}
-    return from_columns(file, {key: _npy_column(partial(archive.open, name)) for key, name in members.items()})
+    return {key: _npy_column(partial(archive.open, name)) for key, name in members.items()}
 
 
-def open_safetensors(file: Path, needs: Needs) -> Source:
+def _safetensors(file: Path) -> dict[str, Column]:
     archive = safe_open(file, "pt")
 
     def column(key: str) -> Column:
@@ -79,23 +79,34 @@ def open_safetensors(file: Path, needs: Needs) -> Source:
         shape = tuple(stored.get_shape())
         return Column(shape, lambda: (stored[row].clone() for row in range(shape[0])))
 
-    return from_columns(file, {key: column(key) for key in archive.keys()})  # noqa: SIM118
+    return {key: column(key) for key in archive.keys()}  # noqa: SIM118
 
 
-def from_columns(file: Path, columns: dict[str, Column]) -> Source:
-    """One column is the model's argument, several are keywords, and one with a label's name holds the labels."""
+READERS = {".npy": _npy, ".npz": _npz, ".safetensors": _safetensors}
+
+
+def open_arrays(file: Path, needs: Needs, chosen: tuple[str, ...] = ()) -> Source:
+    """One array is the model's argument, and several are keywords. One more may hold the labels."""
+    stored = READERS[file.suffix.lower()](file)
+    taken = find_columns([name.removeprefix("arr_") for name in chosen], stored, file)
+    label_key = needs.label_among(key for key in stored if key not in taken) if len(stored) > 1 else None
+    columns = {key: column for key, column in stored.items() if not chosen or key in (*taken, label_key)}
+    if unused := [key for key in stored if key not in columns]:
+        announce(f"Not given to the model from {file}: {listed(unused)}.")
+    if label_key and label_key.lower() not in ("label", "labels"):
+        announce(f"The array {label_key} of {file} is read as the labels.")
     lengths = {column.shape[:1] for column in columns.values()}
     if len(lengths) != 1 or lengths & {(), (0,)}:
         shapes = ", ".join(f"{key} {column.shape}" for key, column in columns.items()) or "no arrays"
         raise UsageError(f"{file} holds {shapes}: put the same number of samples, one or more, on every first axis.")
     if any(math.prod(column.shape[1:]) > MAX_SAMPLE_ELEMENTS for column in columns.values()):
         raise UsageError(f"A sample in {file} has more than {MAX_SAMPLE_ELEMENTS:,} elements: use smaller ones.")
-    label_key = next((key for key in columns if key.lower() in LABEL_NAMES and len(columns) > 1), None)
 
     def read() -> Iterator[Sample]:
         for index, row in enumerate(zip(*(column.rows() for column in columns.values()), strict=True)):
             values = dict(zip(columns, row, strict=True))
             label = values.pop(label_key).squeeze() if label_key else None
-            yield Sample(f"row {index}", values if len(values) > 1 else {"0": values.popitem()[1]}, label)
+            by_name = len(values) > 1 or not values.keys().isdisjoint(needs.parameters[1:])
+            yield Sample(f"row {index}", values if by_name else {"0": values.popitem()[1]}, label)
 
     return Source(lengths.pop()[0], read)

@@ -11,7 +11,7 @@ from samebits.errors import UsageError, printable
 
 LABEL_NAMES = ("labels", "label", "fine_label", "y", "targets", "target")
 _ROW_NUMBER = re.compile(r"|unnamed: \d+(\.\d+)?|__index_level_\d+__")
-_IDENTIFIER = re.compile(r"#|id|idx|index|no\.?|nr\.?|row|uid|uuid|qid")
+_IDENTIFIER = re.compile(r"#|id|idx|index|uid|uuid|qid")
 
 
 @dataclass(frozen=True, init=False)

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from samebits.errors import UsageError
 from samebits.inputs import pictures, sounds
-from samebits.inputs.arrays import open_npy
+from samebits.inputs.arrays import open_arrays
 from samebits.inputs.audio import open_clip
+from samebits.inputs.columns import plain_name
+from samebits.inputs.csv_files import open_csv
 from samebits.inputs.sample import Listening, Needs, Sample, Source, is_saved_chimera
-from samebits.inputs.tables import read_table
 from samebits.trees import MAX_DEPTH
 
 
@@ -50,7 +51,7 @@ def _pictures(folder: Path, names: list[str], needs: Needs) -> Source:
 
 
 def _saved_array(folder: Path, name: str) -> Sample:
-    return replace(next(open_npy(folder / name, Needs()).read()), name=name, alone=True)
+    return replace(next(open_arrays(folder / name, Needs()).read()), name=name, alone=True)
 
 
 def _suffix(name: str) -> str:
@@ -75,19 +76,27 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip().replace("\\", "/").removeprefix("./"))
 
 
+def _label_rows(file: Path) -> Iterator[tuple[str, dict[str, str]]]:
+    table = open_csv(file, ("file", "label"))
+    if not {"file", "label"} <= set(map(plain_name, table.kinds)):
+        raise UsageError(f"{file} has no header row: add one that names the columns file and label.")
+    for line, cells in table.rows([*table.kinds]):
+        yield line.capitalize(), {plain_name(name): cell for name, cell in cells.items()}
+
+
 def _labels(folder: Path, names: list[str]) -> dict[str, int]:
     table = next((file for file in folder.iterdir() if file.name.lower() == "labels.csv"), None)
     if table is None:
         return {}
     listed: dict[str, int] = {}
-    for line, row in read_table(table, ("file", "label")):
+    for line, row in _label_rows(table):
         # NumPy and spreadsheets write 44 as 44.0, 44,00 or 4.4e+01.
         text = re.sub(r",0{1,2}$", "", row["label"].strip())
         number = float(text) if re.fullmatch(r"\d{1,9}(\.\d*)?([eE]\+?0?\d)?", text) else 0.5
         if not number.is_integer():
-            raise UsageError(f"Line {line} of {table} has the label {row['label']!r}: write the class's index.")
+            raise UsageError(f"{line} of {table} has the label {row['label']!r}: write the class's index.")
         if listed.setdefault(_key(row["file"]), int(number)) != int(number):
-            raise UsageError(f"Line {line} of {table} gives {row['file']} a second label: keep one.")
+            raise UsageError(f"{line} of {table} gives {row['file']} a second label: keep one.")
     if missing := next((name for name in names if _key(name) not in listed), None):
         raise UsageError(f"{table} has no row for {missing}: add one, or remove the image.")
     return {name: listed[_key(name)] for name in names}

@@ -1,8 +1,8 @@
 """Open a path as samples, and batch those into calls."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,59 +10,54 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from samebits.errors import SamebitsError, UsageError, brief
-from samebits.inputs import arrays, audio, folder, parquet, pictures, sounds
+from samebits.errors import UsageError
+from samebits.inputs import arrays, audio, folder, pictures, sounds, table_files
 from samebits.inputs.call import Call
-from samebits.inputs.sample import Needs, Sample, Source
+from samebits.inputs.columns import chosen_names
+from samebits.inputs.sample import Needs, Sample, Source, reading
+from samebits.inputs.table_samples import table_samples
 
 BATCH = 16
-READERS: dict[str, Callable[[Path, Needs], Source]] = {
-    ".npy": arrays.open_npy,
-    ".npz": arrays.open_npz,
-    ".safetensors": arrays.open_safetensors,
-    ".parquet": parquet.open_parquet,
-}
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except SamebitsError:
-        raise
-    except Exception as error:  # Each format's library has its own errors for a damaged file.
-        raise UsageError(f"Cannot read {path} ({brief(error)}): save it again, or name another file.") from None
-
-
-def open_source(path: Path, needs: Needs, limit: int | None = None) -> Source:
-    suffix = path.suffix.lower()
+def open_source(inputs: str | os.PathLike[str], needs: Needs, limit: int | None = None) -> Source:
+    path = Path(inputs)
     if not path.exists():
         raise UsageError(f"The inputs {path} do not exist: check the path.")
-    reader: Callable[[Path, Needs], Source]
-    if path.is_dir():
-        reader = folder.open_folder
-    elif suffix in pictures.SUFFIXES:
-        reader = pictures.open_picture
-    elif suffix in sounds.SUFFIXES:
-        reader = audio.open_sound
-    elif suffix in READERS:
-        reader = READERS[suffix]
-    elif suffix in pictures.UNREADABLE | sounds.UNREADABLE:
-        raise UsageError(f"Cannot read {path}: convert a picture to PNG or JPEG, and a sound to WAV or FLAC.")
-    else:
-        raise UsageError(
-            f"Cannot read {path}: give a folder of images or sounds, a file ending in {', '.join(READERS)}, "
-            "or prompts in .txt, .jsonl or .csv."
-        )
-    with _reading(path):
-        source = reader(path, needs)
+    has_columns = not path.is_dir() and path.suffix.lower() in (*arrays.READERS, *table_files.SUFFIXES)
+    with reading(path):
+        source = _open_columns(inputs, needs) if has_columns else _open_media(inputs, needs)
 
     def read() -> Iterator[Sample]:
-        with _reading(path):
+        with reading(path):
             for sample in itertools.islice(source.read(), limit):
-                yield _fitted(sample, needs) if suffix in READERS else sample
+                yield _fitted(sample, needs) if has_columns else sample
 
     return Source(min(source.count, limit or source.count), read)
+
+
+def _open_columns(inputs: str | os.PathLike[str], needs: Needs) -> Source:
+    path, chosen = Path(inputs), chosen_names(inputs)
+    if path.suffix.lower() in arrays.READERS:
+        return arrays.open_arrays(path, needs, chosen)
+    return table_samples(table_files.open_table(inputs), needs, chosen)
+
+
+def _open_media(inputs: str | os.PathLike[str], needs: Needs) -> Source:
+    path = Path(inputs)
+    suffix = path.suffix.lower()
+    if chosen_names(inputs):
+        raise UsageError(f"{path} has no columns to choose from: drop --column.")
+    if path.is_dir():
+        return folder.open_folder(path, needs)
+    if suffix in pictures.SUFFIXES:
+        return pictures.open_picture(path, needs)
+    if suffix in sounds.SUFFIXES:
+        return audio.open_sound(path, needs)
+    if suffix in pictures.UNREADABLE | sounds.UNREADABLE:
+        raise UsageError(f"Cannot read {path}: convert a picture to PNG or JPEG, and a sound to WAV or FLAC.")
+    endings = ", ".join([*arrays.READERS, *table_files.SUFFIXES])
+    raise UsageError(f"Cannot read {path}: give a folder of images or sounds, or a file ending in {endings}.")
 
 
 def _fitted(sample: Sample, needs: Needs) -> Sample:

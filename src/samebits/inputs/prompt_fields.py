@@ -7,6 +7,7 @@ from typing import Any
 
 from samebits.errors import UsageError
 from samebits.inputs.columns import find_columns, is_identifier, is_row_number, listed, plain_name
+from samebits.inputs.numerals import is_numeral
 
 CHIMERA_KEY = "samebits_chimera"
 PAIRS = (
@@ -27,7 +28,6 @@ _METADATA = re.compile(
     r"|answers|labels|label_(text|name)|sentiment|target|output|response|completion|solution|reference|expected.*"
 )
 """Keys that describe a row, or hold the reply that is hoped for."""
-_NUMBER = re.compile(r"[-+]?\d[\d.,]*([eE][-+]?\d+)?|true|false", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,11 @@ class Fields:
 
 def is_metadata(key: str) -> bool:
     return is_identifier(key) or is_row_number(key) or _METADATA.fullmatch(plain_name(key)) is not None
+
+
+def is_chat(item: object) -> bool:
+    """Whether a list is the messages of one prompt, and not several prompts."""
+    return isinstance(item, list) and bool(item) and isinstance(item[0], Mapping) and {"role", "content"} <= {*item[0]}
 
 
 def text_candidates(keys: list[str]) -> list[str]:
@@ -111,7 +116,7 @@ def _is_empty(value: object) -> bool:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, str) and _NUMBER.fullmatch(value) is not None)
+    return isinstance(value, int | float) or (isinstance(value, str) and is_numeral(value))
 
 
 def _could_be_input(key: str, value: object) -> bool:

@@ -1,9 +1,9 @@
-"""Prompts, from Python or from .txt, .jsonl and .csv files."""
+"""Prompts, from Python or from a file."""
 
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,11 @@ import numpy as np
 from torch import Tensor
 
 from samebits.errors import UsageError, brief
-from samebits.inputs.columns import announce, chosen_names, listed, plain_name
-from samebits.inputs.prompt_fields import CHIMERA_KEY, PROMPT_KEYS, read_fields
-from samebits.inputs.sample import is_saved_chimera
-from samebits.inputs.tables import read_table, read_text
+from samebits.inputs.columns import announce, chosen_names, find_columns, listed
+from samebits.inputs.prompt_fields import CHIMERA_KEY, is_chat, read_fields
+from samebits.inputs.sample import is_saved_chimera, reading
+from samebits.inputs.table_files import SUFFIXES, holds_prompts, open_table
 
-SUFFIXES = (".txt", ".jsonl", ".csv")
 MAX_CHARACTERS = 4_000_000
 
 
@@ -41,28 +40,33 @@ class Prompt:
         return [*(self.before or ()), {"role": self.role, "content": self.text}]
 
 
-def are_prompts(inputs: object) -> bool:
+def are_prompts(inputs: object, text: object) -> bool:
+    """By their content. Where that leaves it open, by whether the model has a tokenizer: `text` is `Model.text`."""
+    has_tokenizer = text is not None
     if isinstance(inputs, str | os.PathLike):
-        return Path(inputs).suffix.lower() in SUFFIXES or bool(_saved_chimeras(Path(inputs)))
-    first = inputs[0] if isinstance(inputs, list) and inputs else inputs
+        if Path(inputs).is_dir() or Path(inputs).suffix.lower() not in SUFFIXES:
+            return bool(_saved_chimeras(Path(inputs)))
+        return holds_prompts(open_table(inputs), chosen_names(inputs), has_tokenizer)
     if isinstance(inputs, tuple):
-        return bool(inputs) and all(isinstance(each, str) for each in inputs)
-    first = first[0] if isinstance(first, list) and first else first
-    return isinstance(first, str | Prompt) or (isinstance(first, Mapping) and _is_prompt_row(first))
+        return has_tokenizer and bool(inputs) and all(isinstance(item, str) for item in inputs)
+    first = inputs[0] if isinstance(inputs, list) and inputs else inputs
+    if isinstance(first, Mapping):
+        return has_tokenizer and _is_prompt_row(first)
+    first = first[0] if isinstance(first, list) and first and not is_chat(first) else first
+    return isinstance(first, str | Prompt) or is_chat(first)
 
 
 def _is_prompt_row(row: Mapping[Any, Any]) -> bool:
-    if any(isinstance(value, Tensor | np.ndarray) for value in row.values()):
-        return False
-    texts = {plain_name(key) for key, value in row.items() if isinstance(value, str)}
-    return bool(texts & {*PROMPT_KEYS, "role"}) or any(isinstance(row.get(key), list) for key in ("prompt", "messages"))
+    has_text = any(isinstance(value, str) or is_chat(value) for value in row.values())
+    return has_text and not any(isinstance(value, Tensor | np.ndarray) for value in row.values())
 
 
 def read_prompts(inputs: Any, limit: int | None) -> list[Prompt]:
     if isinstance(inputs, str | os.PathLike):
-        items = (item for file in _saved_chimeras(Path(inputs)) or [Path(inputs)] for item in _file_items(file))
+        files: list[Any] = _saved_chimeras(Path(inputs)) or [inputs]
+        items = (item for file in files for item in _file_items(file))
     else:
-        is_one = isinstance(inputs, Mapping | Prompt) or (isinstance(inputs[0], Mapping) and "role" in inputs[0])
+        is_one = isinstance(inputs, Mapping | Prompt) or is_chat(inputs)
         items = ((f"prompt {index}", item) for index, item in enumerate([inputs] if is_one else inputs))
     unused: dict[str, None] = {}
     prompts = [_prompt(name, item, chosen_names(inputs), unused) for name, item in itertools.islice(items, limit)]
@@ -77,28 +81,21 @@ def _saved_chimeras(folder: Path) -> list[Path]:
     return sorted(file for file in folder.glob("*.jsonl") if is_saved_chimera(file.name, ".jsonl"))
 
 
-def _file_items(path: Path) -> Iterator[tuple[str, Any]]:
-    if not path.is_file():
-        raise UsageError(f"The inputs {path} do not exist: check the path.")
-    if path.suffix.lower() == ".csv":
-        rows: Iterable[tuple[int, Any]] = read_table(path, ["prompt"])
-    else:
-        # Not splitlines(), which also breaks at separators that a prompt may hold.
-        rows = ((number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip())
-    for number, row in rows:
-        name = f"line {number} of {path.name}"
-        if path.suffix.lower() == ".jsonl":
-            yield name, _json(row, name)
-        else:
-            # Spaces at the end of a line or a cell cannot be seen, and would change the tokens.
-            yield name, row.strip() if isinstance(row, str) else {key: cell.strip() for key, cell in row.items()}
+def _file_items(file: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:
+    table = open_table(file)
+    chosen = find_columns(chosen_names(file), table.kinds, table.file)
+    # A text column that pandas made the index is still text that the user gave.
+    wanted = [name for name, kind in table.kinds.items() if name in chosen or name not in table.index or kind == "text"]
+    with reading(table.file):
+        for name, row in table.rows(wanted):
+            yield f"{name} of {table.file.name}", row
 
 
 def _json(text: str, name: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"Cannot read {name} as JSON ({brief(error)}): put one whole value on each line.") from None
+        raise UsageError(f'Cannot read {name} as JSON ({brief(error)}): write a list such as ["yes", "no"].') from None
 
 
 def _prompt(name: str, item: Any, chosen: tuple[str, ...], unused: dict[str, None]) -> Prompt:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from samebits.errors import UsageError
 from samebits.inputs.call import Call
+from samebits.inputs.columns import LABEL_NAMES
 
 _ONE_CALL = (Call, Tensor, np.ndarray, tuple, Mapping)
 
@@ -18,8 +19,11 @@ def is_one_call(inputs: object) -> bool:
     return isinstance(inputs, _ONE_CALL) or _is_labelled_batch(inputs)
 
 
-def as_calls(inputs: object, forward: Callable[..., Any]) -> Iterator[Call]:
-    """`forward` is consulted only for its signature, to tell labels from a second argument."""
+def as_calls(inputs: object, forward: Callable[..., Any], names: tuple[str, ...] = ()) -> Iterator[Call]:
+    """`forward` is consulted only for its signature, to tell labels from a second argument.
+
+    `names` are the inputs of a model whose signature does not show them, such as an ONNX file.
+    """
     if not isinstance(inputs, Iterable | Call):
         raise UsageError(
             f"Inputs cannot be a {type(inputs).__name__}: pass a tensor, a tuple, a dict, a Call or a list of those."
@@ -29,7 +33,7 @@ def as_calls(inputs: object, forward: Callable[..., Any]) -> Iterator[Call]:
     except ValueError:
         parameters = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
     for item in [inputs] if isinstance(inputs, Call) or is_one_call(inputs) else inputs:
-        yield _as_call(item, parameters).check()
+        yield _as_call(item, parameters, names).check()
 
 
 def _is_labelled_batch(item: object) -> bool:
@@ -40,12 +44,12 @@ def _is_labelled_batch(item: object) -> bool:
     return bool(samples.ndim > 1 and labels.shape == samples.shape[:1] and not labels.is_floating_point())
 
 
-def _as_call(item: object, parameters: list[inspect.Parameter]) -> Call:
+def _as_call(item: object, parameters: list[inspect.Parameter], names: tuple[str, ...]) -> Call:
     if isinstance(item, Call):
         return item
     if isinstance(item, Mapping):
         kwargs = {key: _from_numpy(value) for key, value in item.items()}
-        taken = {each.name for each in parameters}
+        taken = {*names, *(parameter.name for parameter in parameters)}
         label_key = next((key for key in ("labels", "label") if key in kwargs and key not in taken), None)
         labels = kwargs.pop(label_key) if label_key else None
         return Call((), kwargs, labels)
@@ -56,7 +60,9 @@ def _as_call(item: object, parameters: list[inspect.Parameter]) -> Call:
     open_ended = any(each.kind is each.VAR_POSITIONAL for each in parameters)
     takes_one = len(positional) == 1 and not open_ended
     needs_one = sum(each.default is each.empty for each in positional) <= 1
-    if len(args) == 2 and isinstance(args[1], Tensor) and (takes_one or (needs_one and _is_labelled_batch(item))):
+    takes_labels = len(names) > 1 and (not positional or names[1].lower() in LABEL_NAMES)
+    is_labelled = needs_one and not takes_labels and _is_labelled_batch(item)
+    if len(args) == 2 and isinstance(args[1], Tensor) and (takes_one or is_labelled):
         return Call(args[:1], {}, args[1])
     return Call(args)
 

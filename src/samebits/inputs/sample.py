@@ -1,12 +1,17 @@
 """What every file reader yields, and what it needs to know about the model."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from PIL.Image import Image
 from torch import Tensor
+
+from samebits.errors import SamebitsError, UsageError, brief
+from samebits.inputs.columns import LABEL_NAMES
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +53,7 @@ class Listening:
 
 @dataclass(frozen=True)
 class Needs:
-    """What a model expects of a picture or a sound."""
+    """What a model expects of the samples that a file gives it."""
 
     channels: int | None = None
     fit: Callable[[Image], Tensor] | None = None
@@ -56,3 +61,22 @@ class Needs:
     size: tuple[int, ...] | None = None
     """The shape that `fit` gives. An array that has it already is left as it is."""
     sound: Listening | None = None
+    parameters: tuple[str, ...] = ()
+    """The names of its inputs, in order."""
+    features: int | None = None
+    """The width of a row of features, where the model shows it."""
+
+    def label_among(self, names: Iterable[str]) -> str | None:
+        """The array or column that holds the labels. One that the model takes is an input, whatever its name."""
+        free = {name.lower(): name for name in names if name not in self.parameters}
+        return next((free[name] for name in LABEL_NAMES if name in free), None)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except SamebitsError:
+        raise
+    except Exception as error:  # Each format's library has its own errors for a damaged file.
+        raise UsageError(f"Cannot read {path} ({brief(error)}): save it again, or name another file.") from None

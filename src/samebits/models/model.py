@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from samebits.inputs.call import Call
 from samebits.inputs.sample import Needs
+from samebits.models.signature import with_signature
 from samebits.models.text import Text
 
 
@@ -35,6 +36,9 @@ class Model:
     """Adds to a batch from a file the arguments that no file holds."""
     caveat: str | None = None
     """What a comparison of this kind of model leaves out."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "needs", with_signature(self.needs, self.module))
 
     @cached_property
     def dtype(self) -> torch.dtype | None:

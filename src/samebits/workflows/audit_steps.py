@@ -79,7 +79,9 @@ class Steps:
             return None
 
     def search(self, plan: Plan, samples: int) -> list[Search]:
-        if not (isinstance(self.inputs, Tensor | str | os.PathLike) or are_prompts(self.inputs)):
+        if not (
+            isinstance(self.inputs, Tensor | str | os.PathLike) or are_prompts(self.inputs, self.lineup.model.text)
+        ):
             self.skipped.append("the search, which needs a path, prompts or one tensor of samples.")
             return []
         searches, pairs, samples = [], self._pairs, min(samples, self.comparison.samples)

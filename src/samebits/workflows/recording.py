@@ -107,7 +107,7 @@ def record(
             raise UsageError("A recording is of one backend that runs here: give one --on, and no recording.")
         earlier = recording_at(inputs)
         inputs = earlier.inputs() if earlier else inputs
-        prompts = read_prompts(inputs, limit) if are_prompts(inputs) else None
+        prompts = read_prompts(inputs, limit) if are_prompts(inputs, lineup.model.text) else None
         if plan and (earlier or prompts or not isinstance(inputs, Tensor | str | os.PathLike)):
             raise UsageError("Probes are made from images or arrays, as a path or one tensor: drop probes.")
         count = min(defaults.PROBES if probes is True else probes, limit or 2**62)

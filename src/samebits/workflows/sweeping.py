@@ -101,7 +101,7 @@ def sweep(
     inputs = list(itertools.islice(inputs, limit or SAMPLES)) if isinstance(inputs, Iterator) else inputs
     options |= {"limit": limit or SAMPLES}
     conditions, skipped = list[Condition](), list[str]()
-    trials = list(_conditions(loaded, backends, are_prompts(inputs)))
+    trials = list(_conditions(loaded, backends, are_prompts(inputs, loaded.text)))
     with progress.task("Sweeping", len(trials)) as advance:
         for place, (backend, key, text) in enumerate(trials):
             try:
