@@ -2,6 +2,7 @@
 name: samebits
 "on": [push, pull_request]
 permissions:
+  actions: read # A private repository needs this and contents.
   contents: read
   security-events: write
 jobs:

@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import random
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -56,7 +57,7 @@ def connect(address: str, threads: int) -> Iterator["Cluster"]:
         raise UsageError(f"{address!r} is no Ray address: write local, auto or HOST:PORT, on a node of the cluster.")
     with on_loopback() if address.partition(":")[0] in _LOOPBACK else contextlib.nullcontext():
         local = {"include_dashboard": False, "resources": NO_TPU} if address == "local" else {}
-        state = random.getstate()
+        state, on_terminate = random.getstate(), signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
         except Exception as error:
@@ -64,6 +65,9 @@ def connect(address: str, threads: int) -> Iterator["Cluster"]:
         finally:
             # Ray draws its ports from the caller's generator.
             random.setstate(state)
+            # Ray turns SIGTERM into sys.exit, which would be blamed on the model's code.
+            if signal.getsignal(signal.SIGTERM) is not on_terminate:
+                signal.signal(signal.SIGTERM, on_terminate)
         try:
             yield Cluster(ray, threads, sys.path if address == "local" else ())
         finally:

@@ -2,8 +2,9 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -17,19 +18,9 @@ def check_writable(path: Path) -> None:
         raise UsageError(f"Cannot write {path}: name a file in a folder that you may write to.")
 
 
-def check_destinations(files: Iterable[Path | None], reads: Iterable[Path]) -> None:
-    """Each must be writable, and must replace neither another nor anything that is read."""
-    wanted = [file for file in files if file]
-    taken = [file.resolve() for file in (*wanted, *reads)]
-    for file in wanted:
-        check_writable(file)
-        if taken.count(file.resolve()) > 1:
-            raise UsageError(f"{file} is also another input or output of this command: name a file of its own.")
-
-
 @contextmanager
 def drafting(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only if the block ends well."""
+    """A file that takes the place of `path`, and its permissions, only if the block ends well."""
     try:
         if path.exists() and not path.is_file():
             # Renaming over a device or a pipe would replace it.
@@ -41,12 +32,25 @@ def drafting(path: Path) -> Iterator[IO[bytes]]:
         draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
         try:
             with draft.open("wb") as file:
+                _copy_permissions(target, file.fileno())
                 yield file
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"Cannot write {path} ({error.strerror}): choose another path.") from None
+
+
+def _copy_permissions(old: Path, descriptor: int) -> None:
+    if not old.exists():
+        return
+    status = old.stat()
+    # Only root may give a file away, and some file systems keep no owner or mode.
+    for owner in (-1, status.st_uid):
+        with suppress(OSError):
+            os.fchown(descriptor, owner, status.st_gid)
+    with suppress(OSError):
+        os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -1,6 +1,8 @@
 """A project's own defaults, in `[tool.samebits]` of its pyproject.toml. Importing this does not import PyTorch."""
 
 import difflib
+import os
+import stat
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -20,12 +22,34 @@ KINDS: dict[str, tuple[type, ...]] = {
     "max-flip-rate": _NUMBER,
     "fail-on": (list, str),
 }
+_REPOSITORY_MARKS = (".git", ".hg", ".jj", ".svn")
 _WORDS = {list: "a list of strings", str: "a string", int: "a whole number", float: "a decimal one"}
 
 
+def repository_root(folder: Path) -> Path | None:
+    places = (folder, *folder.parents)
+    return next((place for place in places if any((place / mark).exists() for mark in _REPOSITORY_MARKS)), None)
+
+
+def settings_file(folder: Path) -> Path | None:
+    """The nearest pyproject.toml from `folder` up to its repository's root. Settings can name code to run."""
+    root = repository_root(folder)
+    for place in (folder, *folder.parents):
+        if (file := place / "pyproject.toml").is_file():
+            return file if root or place == folder or _is_private(file) else None
+        if place == root:
+            break
+    return None
+
+
+def _is_private(file: Path) -> bool:
+    """Whether it is this user's, in a folder to which not everyone may write."""
+    return file.stat().st_uid == os.getuid() and not file.parent.stat().st_mode & stat.S_IWOTH
+
+
 def read_settings(folder: Path) -> dict[str, Any]:
-    """From the nearest pyproject.toml at or above `folder`, under the names of the functions' parameters."""
-    file = next((each for place in (folder, *folder.parents) if (each := place / "pyproject.toml").is_file()), None)
+    """The project's settings, under the names of the functions' parameters."""
+    file = settings_file(folder)
     if file is None:
         return {}
     try:

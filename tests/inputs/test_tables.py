@@ -115,6 +115,7 @@ def test_an_index_with_a_name_is_no_feature_and_is_named(tmp_path, caplog):
         ("x.csv", "a,b\n1,2\n3,\n4,5", "line 3 .* no value for b"),
         ("x.csv", "a,b\n1,2\n3,n/a\n4,5", "Line 3 has 'n/a'"),
         ("x.csv", "a;b\n1,234;2\n3;4", "thousands or decimals"),
+        ("x.csv", 'a,b\n"1,234.5",2', "Line 2 has '1,234.5'"),
         ("x.csv", "a,A\n1,2", "two columns"),
         ("x.csv", "a,b\n1,2\n1,2,3\n1,2", "more cells"),
         ("x.csv", LINES, "no header row"),
@@ -131,6 +132,8 @@ def test_the_models_width_settles_whether_y_is_a_feature(tmp_path):
     file = written(tmp_path, "x.csv", "x,y,z\n1,2,3")
     for model, row in ((nn.Linear(3, 1), [1.0, 2, 3]), (nn.Linear(2, 1), [1.0, 3])):
         assert torch.equal(outputs(model.eval(), file), model(torch.tensor([row])))
+    with pytest.raises(sb.UsageError, match="text in colour"):
+        sb.run(nn.Linear(2, 1), written(tmp_path, "x.csv", "a,colour,label\n1,red,0"))
 
 
 @pytest.mark.parametrize("kind", [pa.large_binary(), pa.binary_view(), pa.dictionary(pa.int32(), pa.binary())])

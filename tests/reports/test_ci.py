@@ -139,3 +139,30 @@ def test_the_pytest_plugin_on_the_documented_tests(pytester, chimeras):
     result = pytester.runpytest_subprocess("--samebits-on", "openblas")
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["E*eager and openblas*1 answer changed*"])
+
+
+def test_settings_above_the_repository_or_in_a_shared_folder_are_not_read(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[tool.samebits]\nlimit = 1")
+    (tmp_path / "project/.git").mkdir(parents=True)
+    assert (read_settings(tmp_path / "other"), read_settings(tmp_path / "project/tests")) == ({"limit": 1}, {})
+    (tmp_path / "project/pyproject.toml").write_text("[tool.samebits]\nlimit = 2")
+    tmp_path.chmod(0o1777)
+    assert (read_settings(tmp_path / "other"), read_settings(tmp_path / "project/tests")) == ({}, {"limit": 2})
+
+
+def test_sarif_has_what_github_requires(mlp, x, tmp_path, monkeypatch):
+    for folder in (".git", "models", "tests"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "models/net.py").touch()
+    monkeypatch.chdir(tmp_path / "tests")
+    wrong = [sb.Backend.from_callable(lambda x: -mlp(x), name) for name in ("a", "b")]
+    written(replace(sb.compare(mlp, x, ["eager", *wrong]), model="../models/net.py:build"), tmp_path)
+    log = json.loads((tmp_path / "r.sarif").read_text())
+    (run,) = log["runs"]
+    assert log["$schema"].endswith("sarif-2.1.0.json")
+    for rule in run["tool"]["driver"]["rules"]:
+        assert all(0 < len(rule[key]["text"]) <= 1024 for key in ("shortDescription", "fullDescription", "help"))
+    assert len({result["partialFingerprints"]["primaryLocationLineHash"] for result in run["results"]}) == 4
+    place = run["results"][0]["locations"][0]["physicalLocation"]
+    assert place["artifactLocation"]["uri"] == "models/net.py"
+    assert set(place["region"]) == {"startLine", "startColumn", "endLine", "endColumn"}

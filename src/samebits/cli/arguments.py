@@ -1,7 +1,5 @@
 """Arguments and options that several commands share."""
 
-import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -71,10 +69,3 @@ def with_columns(inputs: Path | None, names: list[str] | None) -> Path | Columns
     if names and inputs is None:
         raise UsageError("--column chooses from INPUTS, and there are none: name the file, or drop --column.")
     return Columns(inputs, *names) if inputs and names else inputs
-
-
-def reads(model: str | None, inputs: Path | None, on: Iterable[str] = ()) -> list[Path]:
-    """The files that a command may read, which none of its outputs may replace."""
-    named = [found for each in on for found in re.findall(r"\bfile\s*=\s*(.+?)\s*(?=,\s*\w+\s*=|$)", each)]
-    names = [model, model.rpartition(":")[0], model.rpartition("@")[0]] if model else []
-    return [Path(each) for each in (*names, inputs, *named) if each]

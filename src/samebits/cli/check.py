@@ -9,6 +9,7 @@ import samebits as sb
 from samebits import defaults
 from samebits.cli import arguments as arg
 from samebits.cli.running import Destinations, running
+from samebits.inputs.protection import files_read
 
 
 def audit(
@@ -39,7 +40,7 @@ def audit(
     shared = arg.shared(answer, new_tokens, decode, seed, timeout)
     writes = Destinations(json, html, junit, sarif, chimeras=out)
     given = arg.with_columns(inputs, column)
-    with running(writes, arg.reads(model, inputs, on), fail_on) as output:
+    with running(writes, files_read([model], inputs, on), fail_on) as output:
         loaded = _loaded_once(model, sweep)
         result = sb.audit(
             loaded,
@@ -85,7 +86,7 @@ def compare(
     shared = arg.shared(answer, new_tokens, decode, seed, timeout)
     writes = Destinations(json, html, junit, sarif, chimeras=out)
     given = arg.with_columns(inputs, column)
-    with running(writes, arg.reads(model, inputs, on), fail_on) as output:
+    with running(writes, files_read([model], inputs, on), fail_on) as output:
         loaded = model and _loaded_once(model, sweep)
         result = sb.compare(
             loaded, given, on, limit=limit, max_flip_rate=max_flip_rate, ray=ray, resume=resume, **shared

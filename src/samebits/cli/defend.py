@@ -8,6 +8,7 @@ import samebits as sb
 from samebits import defaults
 from samebits.cli import arguments as arg
 from samebits.cli.running import Destinations, running
+from samebits.inputs.protection import files_read
 
 
 def harden(
@@ -28,7 +29,7 @@ def harden(
 ) -> None:
     """Try the fixes; show what each leaves and costs."""
     given = arg.with_columns(inputs, column)
-    with running(Destinations(json, html), arg.reads(model, inputs, on)) as output:
+    with running(Destinations(json, html), files_read([model], inputs, on)) as output:
         result = sb.harden(
             model,
             given,
@@ -63,7 +64,7 @@ def scan(
 ) -> None:
     """Were these weights shaped to exploit the difference?"""
     given = arg.with_columns(inputs, column)
-    with running(Destinations(json, html), [*arg.reads(model, inputs, on), *arg.reads(base, None)]) as output:
+    with running(Destinations(json, html), files_read([model, base], inputs, on)) as output:
         result = sb.scan(model, given, on, base=base, answer=answer, limit=limit, seed=seed, budget=budget)
         output.scan(result)
         output.finish(result)

@@ -9,6 +9,7 @@ import samebits as sb
 from samebits import defaults
 from samebits.cli import arguments as arg
 from samebits.cli.running import Destinations, running
+from samebits.inputs.protection import files_read
 
 
 def locate(
@@ -34,7 +35,7 @@ def locate(
     """Which layer, operator or compiler pass is the cause?"""
     shared = arg.shared(answer, new_tokens, decode, seed, timeout)
     given = arg.with_columns(inputs, column)
-    with running(Destinations(json, html, script=script), arg.reads(model, inputs, on)) as output:
+    with running(Destinations(json, html, script=script), files_read([model], inputs, on)) as output:
         result = sb.locate(model, given, on, limit=limit, budget=budget, on_verdict=output.comparison, **shared)
         output.location(result)
         output.skipped(result.skipped)

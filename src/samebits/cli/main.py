@@ -16,6 +16,7 @@ from samebits.cli.locate import locate
 from samebits.cli.record import record
 from samebits.cli.running import Destinations, running
 from samebits.cli.search import search
+from samebits.cli.stopping import cleaning_up_when_stopped
 from samebits.cli.study import app as study
 from samebits.errors import SamebitsError, brief, printable
 from samebits.settings import read_settings
@@ -75,7 +76,8 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        app(prog_name="samebits")
+        with cleaning_up_when_stopped():
+            app(prog_name="samebits")
     except Exception as error:
         if os.environ.get("SAMEBITS_TRACEBACK"):
             log.exception("samebits failed")

@@ -9,6 +9,7 @@ from samebits.chimeras.saving import save_chimeras
 from samebits.cli.running import Destinations
 from samebits.diagnosis.results import Location
 from samebits.files import write_atomically
+from samebits.inputs.protection import check_unread
 from samebits.reports.checks import Checked
 from samebits.reports.failing import exit_code, named_findings, unmade
 from samebits.reports.junit import write_junit
@@ -34,6 +35,7 @@ class Output(Terminal):
     def save_script(self, result: Location) -> None:
         file = self._files.script
         if result.script and file:
+            check_unread([file], (), may_be_code=file)
             write_atomically(file, result.script.encode())
             self.line(f"Script: {file}")
         elif result.script:

@@ -9,6 +9,7 @@ import samebits as sb
 from samebits import defaults
 from samebits.cli import arguments as arg
 from samebits.cli.running import Destinations, running
+from samebits.inputs.protection import files_read
 
 
 def record(
@@ -32,7 +33,7 @@ def record(
 ) -> None:
     """Save a run. Elsewhere, compare with --on recorded:file=FILE."""
     given = arg.with_columns(inputs, column)
-    with running(Destinations(json, recording=out), arg.reads(model, inputs, on)) as output:
+    with running(Destinations(json, recording=out), files_read([model], inputs, on)) as output:
         result = sb.record(
             model,
             given,

@@ -3,13 +3,14 @@
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from samebits import progress
 from samebits.errors import UsageError
-from samebits.files import check_destinations
+from samebits.inputs.protection import check_apart, check_unread, refusing_reads
+from samebits.settings import settings_file
 
 if TYPE_CHECKING:
     from samebits.cli.output import Output
@@ -25,9 +26,17 @@ class Destinations:
     recording: Path | None = None
     chimeras: Path | None = None
     """A folder."""
+    study: Path | None = None
+    """A folder."""
+
+    @property
+    def files(self) -> list[Path]:
+        return [file for file in (self.json, self.html, self.junit, self.sarif, self.script, self.recording) if file]
 
     def check(self, reads: Iterable[Path]) -> None:
-        check_destinations(astuple(replace(self, chimeras=self.chimeras and self.chimeras / "chimera.png")), reads)
+        inside = [self.chimeras and self.chimeras / "chimera.png", self.study and self.study / "study.json"]
+        check_apart([*self.files, *filter(None, inside)])
+        check_unread(self.files, [*reads, *filter(None, [settings_file(Path.cwd())])], self.script)
 
 
 @contextlib.contextmanager
@@ -38,7 +47,7 @@ def running(writes: Destinations, reads: Iterable[Path] = (), fail_on: str | Non
         from samebits.cli.output import Output
     output = Output(writes, fail_on)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), refusing_reads(writes.files):
             yield output
     except SystemExit as ended:
         # Its code would pass for a verdict.

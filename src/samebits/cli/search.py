@@ -9,6 +9,7 @@ import samebits as sb
 from samebits import defaults
 from samebits.cli import arguments as arg
 from samebits.cli.running import Destinations, running
+from samebits.inputs.protection import files_read
 
 
 def search(
@@ -42,7 +43,7 @@ def search(
     """Find valid inputs on which the answers differ."""
     writes = Destinations(json, html, junit, sarif, chimeras=out)
     given = arg.with_columns(inputs, column)
-    with running(writes, arg.reads(model, inputs, on)) as output:
+    with running(writes, files_read([model], inputs, on)) as output:
         result = sb.search(
             model,
             given,

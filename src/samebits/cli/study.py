@@ -9,6 +9,7 @@ from typer import Option
 from samebits.cli import arguments as arg
 from samebits.cli.running import Destinations, running
 from samebits.errors import UsageError
+from samebits.inputs.protection import files_read
 
 app = typer.Typer(help="Repeat a paper's experiments.", no_args_is_help=True, rich_markup_mode=None)
 Folder = Annotated[Path, Option("--out", "-o", help="Finished work is kept here. Run again to resume.")]
@@ -34,7 +35,8 @@ def chimeras(
     json: arg.Json = None,
 ) -> None:
     """Möller et al., "Adversarial Inputs for Linear Algebra Backends"."""
-    with running(Destinations(json)) as output:
+    reads = files_read([out, fashion, cifar, imagenet, fashion_weights, cifar_weights], on=on or ())
+    with running(Destinations(json, study=out), reads) as output:
         from samebits.studies.chimera_study import study_chimeras
         from samebits.studies.subjects import Data
 
@@ -60,7 +62,7 @@ def backdoors(
     json: arg.Json = None,
 ) -> None:
     """Compilation-triggered backdoors: harmless specimens, the defences and the scan."""
-    with running(Destinations(json)) as output:
+    with running(Destinations(json, study=out), files_read([model, out], tasks, on or ())) as output:
         from samebits.studies.backdoor_study import study_backdoors
 
         shared = _shared(quick, paper, only, show, seed, ray)

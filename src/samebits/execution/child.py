@@ -46,13 +46,21 @@ class ChildSide:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "samebits.execution.worker", str(theirs.fileno()), source or ""],
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
                 stdout=sys.__stderr__,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | variables | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 start_new_session=True,
             )
         self._connection = Connection(ours.detach())
+        # The pipe closes however this process ends. The worker cannot be relied on to notice, as it may hang.
+        self._reaper = subprocess.Popen(
+            ["/bin/sh", "-c", f"read -r line; kill -s KILL -- -{self._process.pid}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
 
     @property
     def alive(self) -> bool:
@@ -109,8 +117,9 @@ class ChildSide:
 
     def close(self) -> None:
         self._connection.close()
-        if self._process.stdin is not None and not self._process.stdin.closed:
-            with contextlib.suppress(ProcessLookupError):
+        if self._reaper.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.stdin.close()
+            self._reaper.kill()
+            self._reaper.communicate()
             self._process.wait()

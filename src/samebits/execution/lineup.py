@@ -25,6 +25,7 @@ from samebits.execution.own_file import on_own_file
 from samebits.execution.resuming import ResumingSide, piece_name
 from samebits.inputs.call import Call
 from samebits.inputs.loading import batches, open_source
+from samebits.inputs.protection import files_read, remember_read
 from samebits.inputs.python import as_calls
 from samebits.models.copying import signature_of, weights_digest
 from samebits.models.loading import ModelLike, load_model
@@ -194,6 +195,7 @@ def lined_up(lineup: Lineup, model: ModelLike | None, seed: int, isolate: bool) 
     lineup.seed, lineup.isolate = seed, isolate
     source = model.source if isinstance(model, Model) else None
     source = os.fspath(model) if isinstance(model, str | os.PathLike) else source
+    remember_read(files_read([source], on=[backend.label for backend in lineup.backends]))
     try:
         for backend in (each for each in lineup.backends if lineup.is_here(each) and not each.recording):
             # The reference runs the model in this process anyway, so plain eager gains nothing in a child.

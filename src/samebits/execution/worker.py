@@ -1,10 +1,8 @@
 """The child's half of `child.py`."""
 
 import contextlib
-import os
 import pickle
 import sys
-import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -72,12 +70,6 @@ class Worker:
                 self._send("error", CannotRun(f"Its child process failed ({brief(error)}): try it from Python."))
 
 
-def _exit_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(0)
-
-
 if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
     with ambient.seeded(0), contextlib.suppress(EOFError):
         Worker(Connection(int(sys.argv[1])), sys.argv[2]).serve()

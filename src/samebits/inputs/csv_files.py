@@ -15,6 +15,7 @@ from samebits.inputs.tables import Kind, Row, Table
 from samebits.inputs.text_files import read_text
 
 _ROWS_SEEN = 1000
+_GROUPING = re.compile(r"(?<=\d)[\s.,'](?=\d{3}\b)")
 
 
 def open_csv(file: Path, names: Collection[str], separators: str = SEPARATORS) -> Table:
@@ -97,7 +98,7 @@ def _columns(header: list[str], body: list[Line], file: Path) -> dict[str, list[
 def _kind(cells: list[str]) -> Kind:
     """By the majority, so that a typing error among numbers is reported with its line."""
     filled = [cell for cell in cells[:_ROWS_SEEN] if cell]
-    return "number" if 2 * sum(map(is_numeral, filled)) > len(filled) else "text"
+    return "number" if 2 * sum(is_numeral(_GROUPING.sub("", cell)) for cell in filled) > len(filled) else "text"
 
 
 def _numbers(cells: list[str], body: list[Line], decimal_commas: bool, column: str) -> np.ndarray:

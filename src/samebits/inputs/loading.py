@@ -14,6 +14,7 @@ from samebits.errors import UsageError
 from samebits.inputs import arrays, audio, folder, pictures, sounds, table_files
 from samebits.inputs.call import Call
 from samebits.inputs.columns import chosen_names
+from samebits.inputs.protection import remember_read
 from samebits.inputs.sample import Needs, Sample, Source, reading
 from samebits.inputs.table_samples import table_samples
 
@@ -24,6 +25,7 @@ def open_source(inputs: str | os.PathLike[str], needs: Needs, limit: int | None 
     path = Path(inputs)
     if not path.exists():
         raise UsageError(f"The inputs {path} do not exist: check the path.")
+    remember_read([path])
     has_columns = not path.is_dir() and path.suffix.lower() in (*arrays.READERS, *table_files.SUFFIXES)
     with reading(path):
         source = _open_columns(inputs, needs) if has_columns else _open_media(inputs, needs)

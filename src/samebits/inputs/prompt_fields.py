@@ -24,7 +24,7 @@ _SYSTEM_KEYS = ("system", "system_prompt")
 _ANSWER_KEYS = ("choices", "answer", "label", CHIMERA_KEY)
 _METADATA = re.compile(
     r".*[_ ](id|idx|index)|name|source|url|licen[cs]e|author|date|timestamp|created(_at)?|split|dataset|lang(uage)?"
-    r"|category|subject|topic|domain|task|type|genre|level|difficulty|tags?|notes?|comments?|meta(data)?"
+    r"|category|subject|topic|domain|task|type|genre|level|difficulty|tags?|notes?|comments?|remarks?|meta(data)?"
     r"|answers|labels|label_(text|name)|sentiment|target|output|response|completion|solution|reference|expected.*"
 )
 """Keys that describe a row, or hold the reply that is hoped for."""

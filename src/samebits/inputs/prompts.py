@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -113,8 +114,11 @@ def _prompt(name: str, item: Any, chosen: tuple[str, ...], unused: dict[str, Non
     if not prompt.text.strip() or size > MAX_CHARACTERS:
         raise UsageError(f"The text of {name} is empty or over {MAX_CHARACTERS:,} characters: correct or remove it.")
     choices, label = _choices(fields.answers.get("choices"), name), fields.answers.get("label")
+    # pandas writes the index 1 as 1.0 in a column with gaps.
+    if re.fullmatch(r"\d+\.0+", str(label)) and str(label) not in choices:
+        label = str(label).partition(".")[0]
     # The Hub marks an unlabelled row with -1.
-    answer = fields.answers.get("answer", None if label == -1 and "-1" not in choices else label)
+    answer = fields.answers.get("answer", None if str(label) == "-1" and "-1" not in choices else label)
     answer = None if answer is None or not str(answer).strip() else str(answer).strip()
     if choices and answer is not None:
         answer = choices[pick(answer, choices, name)]

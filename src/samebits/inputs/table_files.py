@@ -7,11 +7,12 @@ from pathlib import Path
 from samebits.errors import UsageError
 from samebits.inputs.columns import LABEL_NAMES, chosen_names, find_columns, plain_name
 from samebits.inputs.csv_files import open_csv
-from samebits.inputs.csv_layout import SEPARATORS, find_layout
+from samebits.inputs.csv_layout import find_layout
 from samebits.inputs.json_files import open_json
 from samebits.inputs.numerals import is_numeral
 from samebits.inputs.parquet import open_parquet
 from samebits.inputs.prompt_fields import PROMPT_KEYS, is_metadata, text_candidates
+from samebits.inputs.protection import remember_read
 from samebits.inputs.sample import reading
 from samebits.inputs.tables import Row, Table
 from samebits.inputs.text_files import read_text
@@ -24,11 +25,12 @@ def open_table(inputs: str | os.PathLike[str]) -> Table:
     suffix, names = file.suffix.lower(), {*PROMPT_KEYS, *map(plain_name, chosen)}
     if not file.is_file():
         raise UsageError(f"The inputs {file} do not exist: check the path.")
+    remember_read([file])
     with reading(file):
         if suffix == ".parquet":
             return open_parquet(file)
         if suffix in (".csv", ".tsv"):
-            return open_csv(file, names, "\t" if suffix == ".tsv" else SEPARATORS)
+            return open_csv(file, names)
         if suffix == ".txt":
             return open_csv(file, names, "\t") if chosen or _is_tab_separated(file, names) else _lines(file)
         return open_json(file)

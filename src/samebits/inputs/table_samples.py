@@ -65,10 +65,11 @@ def _default_columns(table: Table, needs: Needs, label: str | None) -> list[str]
     # The width of the model's input settles whether `id`, `y` or `target` is a feature.
     with_label = [name for name in usable if name in ordinary or name == label]
     with_identifiers = [name for name in usable if name != label]
-    for columns in (ordinary, with_label, with_identifiers, usable):
+    texts = [name for name in table.columns_of("text") if not is_metadata(name) and name.lower() != "label"]
+    # With a column of text in the table, a missing feature is more likely that one.
+    for columns in [ordinary] if texts else [ordinary, with_label, with_identifiers, usable]:
         if len(columns) == needs.features:
             return columns
-    texts = [name for name in table.columns_of("text") if not is_metadata(name) and name.lower() != "label"]
     if texts and not (named and named == ordinary):
         raise UsageError(
             f"{table.file} has text in {listed(texts)}, and samebits cannot tell what the model takes: name the "

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
-from samebits.files import write_atomically
+from samebits.inputs.protection import write_report
 from samebits.reports.checks import Checked, checks, model_of
 from samebits.reports.failing import FailOn
 
@@ -25,4 +25,4 @@ def write_junit(result: Checked, file: Path | str, fail_on: FailOn = None) -> No
         else:
             ElementTree.SubElement(case, "system-out").text = check.message
     ElementTree.indent(root)
-    write_atomically(Path(file), ElementTree.tostring(root, "utf-8", xml_declaration=True) + b"\n")
+    write_report(file, ElementTree.tostring(root, "utf-8", xml_declaration=True) + b"\n")

@@ -8,7 +8,7 @@ from samebits.chimeras.results import Search
 from samebits.comparison.results import Comparison
 from samebits.detection.results import Scan
 from samebits.diagnosis.results import Location
-from samebits.files import write_atomically
+from samebits.inputs.protection import write_report
 from samebits.workflows.audit_results import Audit
 from samebits.workflows.hardening.results import Hardening
 from samebits.workflows.sweeping import Sweep
@@ -23,10 +23,10 @@ class Result(Protocol):
 def write_json(result: Result, file: Path | str, sweep: Sweep | None = None) -> None:
     """`result.to_dict()`, which report.schema.json beside this module describes."""
     content = result.to_dict() | ({"sweep": sweep.to_dict()} if sweep else {})
-    write_atomically(Path(file), json.dumps(content, allow_nan=False).encode() + b"\n")
+    write_report(file, json.dumps(content, allow_nan=False).encode() + b"\n")
 
 
 def write_html(result: Reported, file: Path | str, sweep: Sweep | None = None) -> None:
     from samebits.reports.html import render  # Matplotlib takes half a second to import.
 
-    write_atomically(Path(file), render(result, sweep).encode(errors="backslashreplace"))
+    write_report(file, render(result, sweep).encode(errors="backslashreplace"))

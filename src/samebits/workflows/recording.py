@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samebits import defaults
 from samebits.archive import Writer
-from samebits.backends.backend import BackendLike
+from samebits.backends.backend import BackendLike, parse_backends
 from samebits.backends.recording import Probe, Recording, StoredText, store_call
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.probing import BoundaryArena
@@ -24,6 +24,7 @@ from samebits.execution.lineup import Lineup, check_limit, line_up
 from samebits.files import check_writable, drafting
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
+from samebits.inputs.protection import check_unread, files_read
 from samebits.models.loading import ModelLike
 from samebits.results import document, plain
 from samebits.tasks.answers import parse_answer
@@ -98,6 +99,8 @@ def record(
         raise UsageError(f"The reference cannot be {reference!r}: write some or all.")
     plan = Plan(answer=answer, seed=abs(seed)) if probes else None
     parsed, generation = parse_answer(answer), Generation(new_tokens, decode)
+    on = parse_backends(on, at_least=1)
+    check_unread([path], files_read([getattr(model, "source", model)], inputs, [backend.label for backend in on]))
     with (
         line_up(model, on, at_least=1, seed=seed, isolate=isolate, timeout=timeout) as lineup,
         drafting(path) as draft,
