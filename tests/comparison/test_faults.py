@@ -7,6 +7,8 @@ from helpers import against, faults
 from torch import nn
 
 import samebits as sb
+from samebits.comparison.criteria.rounding import Judge, Seen
+from samebits.reference.model import Reference
 
 
 def crash(output):
@@ -156,3 +158,20 @@ def test_the_worst_pair_is_the_verdict(mlp, x):
     result = sb.compare(mlp, x, ["eager", "eager", "openblas", sb.Backend.from_callable(lambda x: -mlp(x))])
     assert [pair.verdict for pair in result.pairs] == ["identical", "rounding", "fault"]
     assert result.verdict == "fault"
+
+
+@pytest.mark.parametrize(
+    ("given", "partial", "words"),
+    [
+        ({"sum": 0}, True, None),
+        ({"sum": 1}, True, "wrong values"),
+        ({}, True, "0 outputs for 3"),
+        ({"sum": 0}, False, "without 'max', 'min'"),
+        ({"sum": 0, "mean": 0}, True, "with 'mean'"),
+    ],
+)
+def test_a_partial_backend_is_judged_on_the_outputs_that_it_has(x, given, partial, words):
+    model = sb.load_model(lambda x: {"sum": x.sum(1), "max": x.amax(1), "min": x.amin(1)})
+    seen = Seen("served", {name: x.sum(1) + error for name, error in given.items()}, {}, partial=partial)
+    (ruling,) = Judge(Reference(model.module, None, torch.float32, 0), 0).rule(sb.Call(x), [seen], None, range(len(x)))
+    assert words in ruling.fault.message if words else ruling.fault is None

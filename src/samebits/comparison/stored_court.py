@@ -20,7 +20,7 @@ from samebits.comparison.tally import comparable
 from samebits.comparison.witness import Witness
 from samebits.inputs.call import Call
 from samebits.models.model import Model
-from samebits.reference.envelope import ELEMENT_FACTOR
+from samebits.reference.limits import ELEMENT_FACTOR
 
 
 class _Yardstick:

@@ -1,7 +1,7 @@
 """The model's true outputs, and the outputs of simulated backends around them."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,8 @@ from samebits.inputs.call import Call
 from samebits.models.copying import private_copy
 from samebits.models.effects import Buffers, side_effects, state_paths
 from samebits.reference.attention import AttentionInParts
+from samebits.reference.events import Events, WatchedShadow, beyond_range
+from samebits.reference.reweighting import Reweighted
 from samebits.reference.rounding import Rounding
 from samebits.reference.shadow import Shadow
 from samebits.reference.widening import Widening
@@ -32,12 +34,14 @@ class Truth:
     effects: trees.Leaves
     initial: trees.Leaves
     """Every input and buffer before the call."""
+    events: Events = field(default_factory=Events)
 
 
 class Reference:
     def __init__(self, module: nn.Module, cast: torch.dtype | None, working: torch.dtype, coarsest: float) -> None:
         """`cast` is the backend's `dtype=`: the weights and inputs are rounded to it first, as they are served."""
         self._module, self._cast = private_copy(module, cast), cast
+        self._original = module
         self._buffers = Buffers(self._module)
         self.working, self.coarsest = working, coarsest
         self.work = self.last_work = 0
@@ -52,16 +56,41 @@ class Reference:
             layer.register_forward_hook(_zero_padding, with_kwargs=True)
         return twin
 
+    @cached_property
+    def uncast(self) -> "Reference":
+        """The weights and inputs as they were given, with the noise of this precision."""
+        if self._cast is None:
+            return self
+        return Reference(self._original, None, self.working, max(self.coarsest, floats.epsilon(self._cast)))
+
+    def lost_in_cast(self, call: Call) -> tuple[str, float] | None:
+        """The first input, weight or buffer with a value that the cast makes infinite, and that value."""
+        return self._first_lost({f"input {path}": values for path, values in call.tensors.items()}) or self._lost_weight
+
+    @cached_property
+    def _lost_weight(self) -> tuple[str, float] | None:
+        module = self._original
+        weights = {f"weight {name}": values.detach() for name, values in module.named_parameters()}
+        return self._first_lost(weights | {f"buffer {name}": values for name, values in module.named_buffers()})
+
+    def _first_lost(self, tensors: trees.Leaves) -> tuple[str, float] | None:
+        if self._cast != torch.float16:
+            return None
+        sizes = ((name, beyond_range(values, self._cast)) for name, values in tensors.items())
+        return next(((name, size) for name, size in sizes if size is not None), None)
+
     def truth(self, call: Call) -> Truth:
-        shadow, given = Shadow(self.working), call.to(self._cast)
+        shadow, given = WatchedShadow(self.working), call.to(self._cast)
         outputs, effects = self._run(given, shadow)
         initial = state_paths(given.tensors, self._buffers.initial)
-
-        def wide(values: trees.Leaves) -> trees.Leaves:
-            return {path: shadow.value(each).cpu() for path, each in values.items()}
-
         dtypes = {path: each.dtype for path, each in (initial | outputs).items()}
-        return Truth(wide(outputs), dtypes, wide(effects), {path: each.cpu() for path, each in initial.items()})
+        before = {path: values.cpu() for path, values in initial.items()}
+        return Truth(_wide(outputs, shadow), dtypes, _wide(effects, shadow), before, shadow.events)
+
+    def reweighted(self, call: Call, seed: int) -> trees.Leaves:
+        """The float64 outputs, had the weights and inputs been rounded another way."""
+        shadow = Reweighted(self.working, seed)
+        return _wide(self._run(call.to(self._cast), shadow)[0], shadow)
 
     def simulate(self, call: Call, seed: int, gain: float = 1.0, coarsest: float | None = None) -> trees.Leaves:
         """Outputs and side effects of one simulated backend."""
@@ -100,6 +129,10 @@ class Reference:
         finally:
             self.work, self.last_work = self.work + mode.work, mode.work
         return trees.leaves(output), side_effects(given, used, self._buffers)
+
+
+def _wide(tensors: trees.Leaves, shadow: Shadow) -> trees.Leaves:
+    return {path: shadow.value(values).cpu() for path, values in tensors.items()}
 
 
 def _last_encoder_layers(model: nn.Module) -> list[nn.Module]:

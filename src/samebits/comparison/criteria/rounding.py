@@ -1,16 +1,19 @@
 """Judge backends that were asked for the same precision against one reference."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
 from samebits import floats, trees
+from samebits.comparison.criteria import overflow
+from samebits.comparison.criteria.form import malformed
+from samebits.comparison.criteria.observed import Seen as Seen
+from samebits.comparison.criteria.systematic import SystematicErrors
+from samebits.comparison.criteria.values import wrong_values
 from samebits.comparison.results import Fault
 from samebits.inputs.call import Call
-from samebits.reference.envelope import Envelope, Excess
+from samebits.reference.envelope import Envelope
 from samebits.reference.model import NoReference, Reference, Truth, close
 
 RANDOM = (
@@ -22,21 +25,6 @@ _ZEROED_PADDING = (
     "Mask those positions, or pass enable_nested_tensor=False"
 )
 _RUNS_BEFORE_DOUBTING_ROWS = 6
-_FEWEST_FOR_A_PATTERN = 4
-
-
-@dataclass(frozen=True)
-class Seen:
-    """What one backend gave for one call."""
-
-    side: str
-    outputs: trees.Leaves
-    effects: trees.Leaves
-    writes_inputs: bool = True
-    any_float_type: bool = False
-    """It declares its precision, and may return any floating-point type."""
-    by_answers: bool = False
-    """It is quantised, so rounding does not bound its values."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +35,8 @@ class Ruling:
     envelope: Envelope | None = None
     only_padding: bool = False
     """The fault is only that padded positions are zero, which is none if every backend has it."""
+    stepped: list[int] = field(default_factory=list)
+    """The samples with a count, order, index, sign or step other than float64's, which a tie or threshold explains."""
 
 
 class Judge:
@@ -56,13 +46,14 @@ class Judge:
         """Whether a sample's outputs are the same without its batch neighbours."""
         self.lost_input_writes = False
         self._known_repeatable = False
+        self._systematic = SystematicErrors(reference, seed)
 
     def rule(self, call: Call, seen: list[Seen], rows: list[int] | None, samples: Sequence[int]) -> list[Ruling]:
         """Judge the given rows, or the whole call. `samples` are the indices of the call's samples."""
         if rows is not None and self.splittable and (rulings := self._rule_rows(call, seen, rows, samples)):
             return rulings
         envelope = self._envelope(call)
-        return [self._rule(each, envelope, call, samples) for each in seen]
+        return self._rule_all(seen, envelope, samples)
 
     def require_repeatable(self, call: Call, truth: Truth | None = None) -> None:
         if not self._known_repeatable and not self.reference.is_repeatable(call, truth or self.reference.truth(call)):
@@ -95,77 +86,60 @@ class Judge:
             )
         if not self.splittable:
             return None
-        return [self._rule(each, envelope, part, [samples[row] for row in rows]) for each in parts]
+        return self._rule_all(parts, envelope, [samples[row] for row in rows])
 
     def _passes_early(self, seen: Seen, envelope: Envelope) -> bool:
         outputs = trees.align(seen.outputs, envelope.truth.outputs)
-        if _malformed(seen, outputs, envelope.truth, [0]):
+        if malformed(seen, outputs, envelope.truth, [0]):
             return False
         return seen.by_answers or envelope.settle(outputs, _RUNS_BEFORE_DOUBTING_ROWS).ratio <= 1
 
-    def _rule(self, seen: Seen, envelope: Envelope, call: Call, samples: Sequence[int]) -> Ruling:
-        ruling = self._rule_against(seen, envelope, call, samples)
+    def _rule_all(self, seen: list[Seen], envelope: Envelope, samples: Sequence[int]) -> list[Ruling]:
+        call = envelope.call
+        if lost := self.reference.lost_in_cast(call):
+            uncast = Envelope(self.reference.uncast, call, self.reference.uncast.truth(call), self._seed)
+            if overflow.is_harmed(envelope.truth.outputs, uncast.truth):
+                return [self._rule_after_overflow(side, envelope.truth, uncast, lost, samples) for side in seen]
+        return [self._rule(side, envelope, samples) for side in seen]
+
+    def _rule_after_overflow(
+        self, seen: Seen, cast: Truth, uncast: Envelope, lost: tuple[str, float], samples: Sequence[int]
+    ) -> Ruling:
+        """The cast ruins the model's outputs, so they are no standard. A backend may have kept the value wider."""
+        outputs = trees.align(seen.outputs, cast.outputs)
+        if fault := overflow.cast_fault(seen.side, outputs, cast, uncast.truth, lost, samples):
+            return Ruling(fault, _sample_errors(outputs, uncast.truth, len(samples)), uncast)
+        return self._rule_against(replace(seen, any_float_type=True), uncast, samples)
+
+    def _rule(self, seen: Seen, envelope: Envelope, samples: Sequence[int]) -> Ruling:
+        call, ruling = envelope.call, self._rule_against(seen, envelope, samples)
+        if ruling.fault is None and not (ruling.stepped or seen.by_answers):
+            outputs = trees.align(seen.outputs, envelope.truth.outputs)
+            return replace(ruling, fault=self._systematic.add(seen.side, outputs, envelope))
         if ruling.fault is None or not ruling.errors or (zeroed := self.reference.with_zeroed_padding) is None:
             return ruling
-        other = self._rule_against(seen, Envelope(zeroed, call, zeroed.truth(call), self._seed), call, samples)
+        other = self._rule_against(seen, Envelope(zeroed, call, zeroed.truth(call), self._seed), samples)
         if other.fault is None:
             return replace(
                 other, fault=replace(ruling.fault, kind="values", message=_ZEROED_PADDING), only_padding=True
             )
         return other if other.errors and max(other.errors) < max(ruling.errors) else ruling
 
-    def _rule_against(self, seen: Seen, envelope: Envelope, call: Call, samples: Sequence[int]) -> Ruling:
+    def _rule_against(self, seen: Seen, envelope: Envelope, samples: Sequence[int]) -> Ruling:
         truth = envelope.truth
         outputs = trees.align(seen.outputs, truth.outputs)
-        fault = _malformed(seen, outputs, truth, samples)
-        errors = []
+        fault = malformed(seen, outputs, truth, samples)
         if fault is None or fault.kind == "nonfinite":
-            errors = _sample_errors(outputs, truth, len(samples))
-        if fault is None and not seen.by_answers:
-            excess = envelope.settle(outputs)
-            if excess.ratio > 1:
-                fault = self._wrong_values(seen.side, outputs, envelope, excess, samples)
-        if fault is None:
-            fault = self._side_effect(seen, envelope)
+            fault = overflow.result_fault(seen.side, outputs, envelope, samples) or fault
+        if fault is None and not seen.by_answers and (excess := envelope.settle(outputs)).ratio > 1:
+            fault = wrong_values(seen.side, outputs, envelope, excess, samples)
+        fault = fault or self._side_effect(seen, envelope)
         if fault is not None:
-            self.require_repeatable(call, truth if envelope.reference is self.reference else None)
-        return Ruling(fault, errors, envelope)
-
-    def _wrong_values(
-        self, side: str, outputs: trees.Leaves, envelope: Envelope, excess: Excess, samples: Sequence[int]
-    ) -> Fault:
-        path, truth = excess.path, envelope.truth
-        got, expected = (floats.real(each[path])[excess.position].item() for each in (outputs, truth.outputs))
-        sample = _sample(excess.position, truth.outputs[path], samples)
-        text = f"{_place(path, excess.position, sample, len(samples))} is {got:.9g} where float64 gives {expected:.9g}"
-        if not truth.outputs[path].is_floating_point():
-            return Fault(side, "values", f"wrong values: {text}, and no tie explains it", sample, path)
-        text += f", {excess.ratio:.3g} times what rounding explains"
-        if pattern := _constant_error(outputs[path], truth.outputs[path]):
-            # Declaring a lower precision, as the message below advises, would hide this one.
-            return Fault(side, "values", f"wrong values: {text}; most are {pattern}", sample, path)
-        if dtype := self._lower_precision(outputs, path, envelope):
-            message = (
-                f"wrong values, of the size that less precision ({floats.dtype_name(dtype)}) gives: {text}. "
-                f"Raise its precision, or declare it with dtype={floats.dtype_option(dtype)}"
-            )
-            return Fault(side, "precision", message, sample, path)
-        return Fault(side, "values", f"wrong values: {text}", sample, path)
-
-    def _lower_precision(self, outputs: trees.Leaves, path: str, envelope: Envelope) -> torch.dtype | None:
-        """The half-precision format whose rounding would explain the errors, if there is one."""
-        halves, values = [torch.bfloat16, torch.float16], floats.real(outputs[path])
-        if values.numel() < _FEWEST_FOR_A_PATTERN:
-            return None
-        # Values that all fit a half-precision format name it better than the size of their errors does.
-        holding = [dtype for dtype in halves if not floats.distance(values, values.to(dtype)).any()]
-        for dtype in holding[:1] or reversed(halves):
-            if floats.epsilon(dtype) > 2 * max(floats.epsilon(self.reference.working), self.reference.coarsest):
-                coarse = Envelope(envelope.reference, envelope.call, envelope.truth, self._seed, floats.epsilon(dtype))
-                fit = coarse.settle(outputs, _RUNS_BEFORE_DOUBTING_ROWS)
-                if fit.ratio <= 1 and (holding or 0.1 < fit.overall < 1.5):
-                    return dtype
-        return None
+            self.require_repeatable(envelope.call, truth if envelope.reference is self.reference else None)
+        measurable = fault is None or fault.kind not in ("shape", "dtype")
+        errors = _sample_errors(outputs, truth, len(samples)) if measurable else []
+        stepped = [] if fault or seen.by_answers else _stepped_samples(envelope.stepped(outputs), samples)
+        return Ruling(fault, errors, envelope, stepped=stepped)
 
     def _side_effect(self, seen: Seen, envelope: Envelope) -> Fault | None:
         truth, left = envelope.truth, {}
@@ -184,68 +158,21 @@ class Judge:
         return Fault(seen.side, "side effect", f"a side effect: it {how} {excess.path}", None, excess.path)
 
 
-def _constant_error(got: Tensor, expected: Tensor) -> str | None:
-    """Rounding scatters its errors. Says so if these are nearly all one factor or one offset instead."""
-    got, expected = (floats.real(each).double().flatten() for each in (got, expected))
-    telling = got.isfinite() & expected.isfinite() & (expected != 0)
-    error, expected = (got - expected)[telling], expected[telling]
-    if len(error) < _FEWEST_FOR_A_PATTERN:
-        return None
-    found = []
-    for errors, words in ((error / expected, "{:.3g} of their size"), (error, "{:.3g}")):
-        if typical := float(errors.median()):
-            scatter = (errors / typical - 1).abs().kthvalue(math.ceil(0.9 * len(errors))).values
-            found.append((float(scatter), f"off by about {words.format(typical)}"))
-    scatter_of_best, pattern = min(found, default=(math.inf, None))
-    return pattern if scatter_of_best < 0.3 else None
-
-
 def _take(outputs: trees.Leaves, rows: list[int]) -> trees.Leaves:
     return {path: values[rows] for path, values in outputs.items()}
 
 
-def _malformed(seen: Seen, outputs: trees.Leaves, truth: Truth, samples: Sequence[int]) -> Fault | None:
-    """The faults that take no envelope to see."""
-    if outputs.keys() != truth.outputs.keys():
-        return Fault(seen.side, "shape", f"the wrong shape: {len(outputs)} outputs for {len(truth.outputs)}")
-    for path, got in outputs.items():
-        expected, dtype, name = truth.outputs[path], truth.dtypes[path], f"output {path}".strip()
-        if got.shape != expected.shape:
-            message = f"the wrong shape: {name} is {tuple(got.shape)} where the model gives {tuple(expected.shape)}"
-            return Fault(seen.side, "shape", message, None, path)
-        if got.dtype != dtype and not (seen.any_float_type and got.is_floating_point() and dtype.is_floating_point):
-            names = floats.dtype_name(got.dtype), floats.dtype_name(dtype)
-            return Fault(seen.side, "dtype", f"the wrong dtype: {name} is {names[0]}, not {names[1]}", None, path)
-        got, expected, rounded = map(floats.real, (got, expected, expected.to(got.dtype)))
-        wrong = (floats.distance(got, expected) == torch.inf) & (got != rounded)
-        if wrong.any():
-            position = tuple(wrong.nonzero()[0].tolist())
-            sample = _sample(position, expected, samples)
-            message = (
-                f"NaN or infinity in the wrong place: {_place(path, position, sample, len(samples))} is "
-                f"{got[position].item():.9g} where float64 gives {expected[position].item():.9g}"
-            )
-            return Fault(seen.side, "nonfinite", message, sample, path)
-    return None
-
-
-def _sample(position: tuple[int, ...], output: Tensor, samples: Sequence[int]) -> int | None:
-    if output.shape[:1] == (len(samples),):
-        return samples[position[0]]
-    return samples[0] if len(samples) == 1 else None
-
-
-def _place(path: str, position: tuple[int, ...], sample: int | None, samples: int) -> str:
-    within = list(position[1:] if sample is not None and (samples > 1 or position[:1] == (0,)) else position)
-    return (
-        f"output {path}".strip() + (f" {within}" if within else "") + ("" if sample is None else f" of sample {sample}")
-    )
+def _stepped_samples(masks: trees.Leaves, samples: Sequence[int]) -> list[int]:
+    stepped = torch.zeros(len(samples), dtype=torch.bool)
+    for mask in masks.values():
+        stepped |= mask.reshape(len(samples) if mask.shape[:1] == (len(samples),) else 1, -1).any(1)
+    return [samples[row] for row in stepped.nonzero().flatten().tolist()]
 
 
 def _sample_errors(outputs: trees.Leaves, truth: Truth, samples: int) -> list[float]:
     worst = torch.zeros(samples, dtype=torch.float64)
     for path, got in outputs.items():
-        if got.numel():
+        if got.numel() and path in truth.outputs and got.shape == truth.outputs[path].shape:
             error = floats.distance(got, truth.outputs[path])
             worst = worst.maximum(error.reshape(samples if got.shape[:1] == (samples,) else 1, -1).amax(1))
     return worst.tolist()
