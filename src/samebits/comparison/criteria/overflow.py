@@ -37,7 +37,8 @@ def cast_fault(
     for path, got in outputs.items():
         if path in cast.outputs and path in uncast.outputs:
             expected = uncast.outputs[path]
-            if (wrong := ruined(got, expected) & ruined(cast.outputs[path], expected)).any():
+            wrong = ruined(got, expected) & ruined(cast.outputs[path], expected)
+            if (wrong := wrong & ~_differs(got, cast.outputs[path])).any():
                 return _fault(side, f"{lost[0]} holds {lost[1]:.3g}", path, wrong, got, expected, samples)
     return None
 
