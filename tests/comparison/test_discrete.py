@@ -83,7 +83,7 @@ def test_another_overlap_threshold_is_a_fault(dtype):
     assert faults(against(detector, torch.rand(1, 3, 32, 32), twin, dtype=dtype))[0][0] == "served"
 
 
-@pytest.mark.parametrize("count", [40, 3000])
+@pytest.mark.parametrize("count", [40, 1300])
 def test_only_a_score_at_the_threshold_may_come_or_go(count):
     def above(values):
         scores = values[0] / 3

@@ -13,6 +13,7 @@ from samebits.reference.novelty import allowance, rare_below
 _RUNS_FOR_RADIUS = 5
 _ITEMS_FOR_RADIUS = 256
 _EXACT = 1e-300
+_SELDOM, _OFTEN = 0.04, 0.34
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,12 @@ class Catalogue:
     def _lone(self, events: NDArray[np.bool_]) -> Ids:
         return np.asarray(events[self._plain][:, events.sum(0) == 1].sum(1))
 
+    def _plausible(self, events: NDArray[np.bool_], last: bool) -> NDArray[np.bool_]:
+        """What even strong noise seldom brings about is out of rounding's reach. Few runs must show it often."""
+        strong = events[~self._plain]
+        often = strong.sum(0) >= max(1, int(len(strong) * (_SELDOM if last else _OFTEN)))
+        return np.asarray(events[self._plain].any(0) | often)
+
     def _allowed(self, events: NDArray[np.bool_]) -> int:
         """How many events of a kind may be new. `events` has a row for each run, and a column for each event."""
         rare = events[self._plain][:, events.sum(0) < rare_below(len(events))]
@@ -99,9 +106,9 @@ class Catalogue:
     def examine(self, rows: Rows, last: bool) -> tuple[Objection | None, int]:
         """What no tie explains, and how many items are new. Until the `last` look, nothing new is allowed."""
         ids, edits = self._match(rows, 1.0)
-        new = np.flatnonzero(ids == UNMATCHED)
-        missing = np.setdiff1d(np.flatnonzero(self._present[:, : self._true].all(0)), ids)
         extra, absent = self._present[:, self._true :], ~self._present[:, : self._true]
+        new = np.flatnonzero(ids == UNMATCHED)
+        missing = np.setdiff1d(np.flatnonzero(~self._plausible(absent, last)), ids)
         if not self._repeats and (twice := _repeated(rows)) is not None:
             return Objection("repeats an earlier item", twice, final=True), len(new)
         if len(new) and len(new) > (may_be_new := self._allowed(extra)) * last:

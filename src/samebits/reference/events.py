@@ -25,7 +25,7 @@ class Events:
     chooses: bool = False
     """Some operator turns a small change into a step: a threshold, a ranking, a floor or an arbitrary sign."""
     rankings: set[tuple[int, ...]] = field(default_factory=set)
-    """For each sort, top-k or suppression, the shape before the axis that it orders."""
+    """The shape of each sort, top-k or suppression, up to and with the axis that it orders."""
     overflow: tuple[str, float] | None = None
     """The first operator with a float16 result beyond that format's range, and the result."""
 
@@ -44,9 +44,10 @@ class WatchedShadow(Shadow):
             events.chooses = True
             place = 2 if name == "topk" else 1
             axis = operation.args[place] if len(operation.args) > place else operation.kwargs.get("dim", -1)
-            events.rankings.add(tuple(operation.args[0].shape[:axis]))
+            shape = tuple(results[0].shape) or (1,)
+            events.rankings.add(shape[: axis % len(shape) + 1])
         elif name == "nms":
-            events.rankings.add(())
+            events.rankings.add(tuple(results[0].shape))
         if dtype == torch.float16 and events.overflow is None:
             sizes = (beyond_range(result, dtype) for result in results if is_float(result))
             events.overflow = next(((name, size) for size in sizes if size is not None), None)

@@ -62,9 +62,9 @@ def ranked(spreads: Mapping[str, Spread], observed: Leaves, rankings: set[tuple[
     together: dict[tuple[int, ...], list[str]] = defaultdict(list)
     for path, spread in spreads.items():
         shape = tuple(spread.truth.shape)
-        leads = [lead for lead in rankings if len(lead) < len(shape) and shape[: len(lead)] == lead]
-        if leads and not spread.varying_axes and observed[path].shape == spread.shape and spread.moving.any():
-            together[shape[: max(map(len, leads)) + 1]].append(path)
+        axes = [len(made) - 1 for made in rankings if _is_cut_from(shape[: len(made)], made)]
+        if axes and not spread.varying_axes and observed[path].shape == spread.shape and spread.moving.any():
+            together[shape[: max(axes) + 1]].append(path)
     for shape, paths in together.items():
         masks = (spreads[path].stepped(observed[path]).reshape(*shape[:-1], -1).any(-1) for path in paths)
         lines = torch.stack(list(masks)).any(0).nonzero()[:_MOST_RANKINGS].tolist()
@@ -73,6 +73,10 @@ def ranked(spreads: Mapping[str, Spread], observed: Leaves, rankings: set[tuple[
         # A ranking names nothing twice. Values that repeat are separate choices, such as each pixel's class.
         if lists := [found for found in lists if 1 < shape[-1] == len(np.unique(found.rows(truth), axis=0))]:
             yield lists
+
+
+def _is_cut_from(shape: tuple[int, ...], ranking: tuple[int, ...]) -> bool:
+    return len(shape) == len(ranking) and shape[:-1] == ranking[:-1] and shape[-1] <= ranking[-1]
 
 
 def examine(

@@ -62,9 +62,10 @@ class Spread:
             # Far more than the stronger noise explains: a floor, threshold or choice went the other way.
             # In half precision such a step can be small, but it still moves what plain noise never moved.
             jumped = (moved > 4 * TIE_GAIN * (self.peak + self.floor)) | (self.peak == 0)
-            if self._chooses:
-                jumped |= moved > TIE_GAIN * (self.peak + self.floor).maximum(self.radius(self.truth) / 4)
             self.jump = torch.maximum(self.jump, 2 * moved * jumped)
+            if self._chooses:
+                # A step may be only a few roundings high.
+                self.jump = self.jump.maximum((moved + self.peak) * (moved > TIE_GAIN * (self.peak + self.floor)))
 
     @property
     def _size(self) -> Tensor:
