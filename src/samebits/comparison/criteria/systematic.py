@@ -19,10 +19,10 @@ from samebits.reference.model import NoReference, Reference
 
 _FEWEST_SAMPLES = 8
 _STANDARD_ERRORS = 6.0
-_OFFSET_FLOOR = 1.0
+_OFFSET_FLOOR = 0.6
 """An offset counts from this many times a simulated backend's error on one sample."""
-_GAIN_FLOOR = 1.5
-"""A gain counts from this many epsilons: three constants, each rounded as badly as it can be."""
+_GAIN_FLOOR = 1.0
+"""A gain counts from this many epsilons: two constants, each rounded as badly as it can be."""
 _WEIGHTS_FACTOR = 4.0
 _REWEIGHTED_RUNS = 4
 _KEPT_SAMPLES, _KEPT_ELEMENTS = 32, 2**23
@@ -128,8 +128,9 @@ class SystematicErrors:
     def _fresh(self, side: str, path: str, truth: Tensor) -> list[int]:
         """A sample that comes again is rounded the same way again, and is no new evidence."""
         rows = []
-        for row, mark in enumerate(truth.nan_to_num(0, 0, 0).sum((1, 2)).float().tolist()):
-            if (known := hash((side, path, mark))) not in self._known and len(self._known) < _REMEMBERED_SAMPLES:
+        for row, values in enumerate(truth):
+            known = hash((side, path, values.float().numpy().tobytes()))
+            if known not in self._known and len(self._known) < _REMEMBERED_SAMPLES:
                 self._known.add(known)
                 rows.append(row)
         return rows
