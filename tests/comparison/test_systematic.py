@@ -23,7 +23,7 @@ def deep():
 
 @pytest.mark.parametrize("batch", [24, 1])
 @pytest.mark.parametrize(
-    ("spoil", "words"), [(lambda y: y + 0.012, "in the same direction"), (lambda y: y * 1.02, "too large")]
+    ("spoil", "words"), [(lambda y: y + 0.012, "in the same direction"), (lambda y: y * 1.01, "too large")]
 )
 def test_a_small_offset_or_gain_shows_across_samples(deep, batch, spoil, words):
     deep, inputs = deep.bfloat16(), torch.randn(24, 32).bfloat16()
