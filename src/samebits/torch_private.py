@@ -172,3 +172,7 @@ def argument_defaults(func: OpOverload) -> dict[str, Any]:
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module that `torch.compile` wrapped, or this one."""
     return getattr(module, "_orig_mod", module)
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

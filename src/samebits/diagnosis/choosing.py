@@ -66,7 +66,7 @@ class Inputs:
 def prompts_call(model: Model, prompts: Sequence[Prompt], options: Options) -> Call:
     """The model's first forward pass on these prompts, without a KV cache."""
     text, steps = text_of(model), list[Call]()
-    procedure = Generate.of(text, 1, False) if text.kind == "causal" else Encode(text.pad, None)
+    procedure = Generate.of(text, 1, False) if text.kind == "causal" else Encode(text.pad, None, feeding=text.feeding)
 
     def forward(step: Call) -> Any:
         steps.append(step)

@@ -1,6 +1,5 @@
 """Hugging Face models and PEFT adapters, from the Hub or a folder. No pickle is read and no remote code runs."""
 
-import inspect
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -92,22 +91,7 @@ def with_tokenizer(model: Model, tokenizer: Any, pooling: Any = "mean") -> Model
     module = module.get_base_model() if hasattr(module, "get_base_model") else module
     if not hasattr(module, "config"):
         raise UsageError(f"{model.name} is not a Hugging Face model: give it token tensors, without a tokenizer.")
-    classifies = any(each.__name__.endswith("ForSequenceClassification") for each in type(module).__mro__)
-    generates = module.can_generate()
-    stops = module.generation_config.eos_token_id if generates else None
-    replies = generates and module.config.is_encoder_decoder
-    if replies and not isinstance(module.generation_config.decoder_start_token_id, int):
-        raise UsageError(f"{model.name} has no token to start its reply: set generation_config.decoder_start_token_id.")
-    positions = getattr(module.config.get_text_config(), "max_position_embeddings", None) or 2**31
-    text = Text(
-        "causal" if generates else "classifier" if classifies else "embedding",
-        tokenizer,
-        # An encoder's tokenizer knows of positions that the model reserves. A causal one's limit is only advice.
-        positions if generates else min(positions, tokenizer.model_max_length),
-        tuple(inspect.signature(module.forward).parameters),
-        tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,),
-        pooling,
-        module.generation_config.decoder_start_token_id if replies else None,
-    )
+    text = Text.of(module, tokenizer, pooling, model.name)
     served = model.module if isinstance(model.module, Wrapper) else module
-    return replace(model, module=served, text=text, classes=class_names(module.config) if classifies else ())
+    classes = class_names(module.config) if text.kind == "classifier" else ()
+    return replace(model, module=served, text=text, classes=classes, caveat=text.caveat)

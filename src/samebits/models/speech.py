@@ -10,8 +10,8 @@ from samebits import ambient, defaults
 from samebits.errors import UsageError
 from samebits.inputs.call import Call
 from samebits.inputs.sample import Listening, Needs
+from samebits.models.feeding import cache_name
 from samebits.models.model import Model
-from samebits.models.text import cache_name
 
 _CAVEAT = (
     "A transcript is scored in one pass, so token-by-token decoding with a KV cache was not checked. "

@@ -1,16 +1,12 @@
 """How a text model reads prompts."""
 
-from collections.abc import Container
-from dataclasses import dataclass
+import inspect
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from samebits.errors import UsageError, brief
 from samebits.inputs.prompts import Prompt
-
-
-def cache_name(parameters: Container[str]) -> str:
-    """Transformers has used both names for the KV cache."""
-    return "cache" if "cache" in parameters else "past_key_values"
+from samebits.models.feeding import Feeding, cache_name, feeding_of, is_classifier, pad_token
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +22,34 @@ class Text:
     pooling: Literal["mean", "first", "last"] = "mean"
     start: int | None = None
     """The token with which an encoder-decoder model begins its reply."""
+    pad: int = 0
+    feeding: Feeding = field(default_factory=Feeding)
+
+    @classmethod
+    def of(cls, module: Any, tokenizer: Any, pooling: Any, name: str) -> "Text":
+        """Read it from a Hugging Face module."""
+        writes = module.can_generate()
+        ends = module.generation_config.eos_token_id if writes else None
+        stops = tuple(ends) if isinstance(ends, list) else () if ends is None else (ends,)
+        replies = writes and module.config.is_encoder_decoder
+        start = module.generation_config.decoder_start_token_id if replies else None
+        if replies and not isinstance(start, int):
+            raise UsageError(f"{name} has no token to start its reply: set generation_config.decoder_start_token_id.")
+        # XLNet has no limit, and writes that as -1.
+        positions = max(getattr(module.config.get_text_config(), "max_position_embeddings", None) or 0, 0) or 2**31
+        pad = pad_token(module, tokenizer, writes and not replies, stops)
+        return cls(
+            "causal" if writes else "classifier" if is_classifier(module) else "embedding",
+            tokenizer,
+            # An encoder's tokenizer knows of positions that the model reserves. A causal one's limit is only advice.
+            positions if writes else min(positions, tokenizer.model_max_length),
+            tuple(inspect.signature(module.forward).parameters),
+            stops,
+            pooling,
+            start,
+            pad,
+            feeding_of(module, tokenizer, pad, writes),
+        )
 
     @property
     def continues(self) -> bool:
@@ -41,8 +65,15 @@ class Text:
         return cache_name(self.parameters)
 
     @property
-    def pad(self) -> int:
-        return next((each for each in (self.tokenizer.pad_token_id, *self.stops) if each is not None), 0)
+    def caveat(self) -> str | None:
+        """What a comparison leaves out because the model cannot do it."""
+        if self.feeding.side is None:
+            return "This model cannot ignore padding, so each prompt ran alone unless padding= was set: serve it so."
+        if self.continues and self.feeding.side == "right":
+            return (
+                "This model cannot ignore left padding, so each prompt was decoded alone unless padding=left was set."
+            )
+        return None
 
     def render(self, prompt: Prompt) -> str:
         if not self.chats:

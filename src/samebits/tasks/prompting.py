@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from samebits import trees
 from samebits.inputs.call import Call, Forward, Procedure
+from samebits.models.feeding import Feeding, encoder_outputs, padded, position_ids
 from samebits.models.text import Text
 
 Options = Mapping[str, Any]
@@ -40,11 +41,21 @@ def _field(output: Any, name: str) -> Tensor:
     return output if isinstance(output, Tensor) else getattr(output, name) if hasattr(output, name) else output[0]
 
 
+def _stacked(outputs: list[Any]) -> Any:
+    """The outputs of single prompts as those of one batch."""
+    if isinstance(outputs[0], Tensor):
+        return torch.cat(outputs)
+    return {name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}
+
+
 @dataclass(frozen=True)
 class _Batched(Procedure):
     pad: int
+    feeding: Feeding = field(default_factory=Feeding, kw_only=True, repr=False)
 
     def serve(self, forward: Forward, call: Call, options: Options) -> Any:
+        if not self._batches(options):
+            return _stacked([self._serve(forward, alone, options) for alone in call.split(1)])
         if options.get("neighbours") != "noise":
             return self._serve(forward, call, options)
         # The same batch size and lengths, with every other prompt in turn replaced by shuffled tokens.
@@ -60,10 +71,17 @@ class _Batched(Procedure):
     @abstractmethod
     def _serve(self, forward: Forward, call: Call, options: Options) -> Any: ...
 
-    def _padded(self, rows: list[Tensor], side: str) -> tuple[Tensor, Tensor]:
-        """Token ids and their attention mask."""
-        ones = [torch.ones_like(each) for each in rows]
-        return pad_sequence(rows, True, self.pad, side), pad_sequence(ones, True, 0, side)
+    def _side(self, options: Options) -> str | None:
+        """The padding that was asked for, or else the one that the model honours."""
+        side: str | None = options.get("padding", self.feeding.side)
+        return side
+
+    def _batches(self, options: Options) -> bool:
+        """Whether prompts share a pass. If not, each runs alone."""
+        return self._side(options) is not None
+
+    def _padded(self, rows: list[Tensor], options: Options) -> tuple[Tensor, Tensor]:
+        return padded(rows, self.pad, self._side(options) or "right")
 
 
 @dataclass(frozen=True)
@@ -74,10 +92,10 @@ class Encode(_Batched):
 
     @classmethod
     def of(cls, text: Text) -> "Encode":
-        return cls(text.pad, text.pooling if text.kind == "embedding" else None)
+        return cls(text.pad, text.pooling if text.kind == "embedding" else None, feeding=text.feeding)
 
     def _serve(self, forward: Forward, call: Call, options: Options) -> Tensor:
-        tokens, mask = self._padded(prompt_rows(call), options.get("padding", "right"))
+        tokens, mask = self._padded(prompt_rows(call), options)
         output = forward(Call((), {"input_ids": tokens, "attention_mask": mask}))
         if self.pooling is None:
             return _field(output, "logits")
@@ -101,15 +119,22 @@ class _Causal(_Batched):
     def _step(
         self, forward: Forward, tokens: Tensor, mask: Tensor, keep: int, options: Options, cache: Any = None
     ) -> Any:
-        """The logits of at least the last `keep` tokens, and the cache. `mask` covers the cached tokens too."""
-        kwargs: dict[str, Any] = {"input_ids": tokens.contiguous(), "attention_mask": mask}
+        """The logits of at least the last `keep` tokens, and the cache. A given `cache` holds all but the last."""
+        fed = slice(None) if cache is None or self.feeding.rereads else slice(-1, None)
+        kwargs: dict[str, Any] = {"input_ids": tokens[:, fed].contiguous()}
+        if cache is None or self.feeding.masks_cache:
+            kwargs["attention_mask"] = mask
         if "position_ids" in self.parameters:
-            kwargs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :].contiguous()
+            kwargs["position_ids"] = position_ids(mask)[:, fed].contiguous()
+        if cache is not None and "cache_position" in self.parameters:
+            kwargs["cache_position"] = torch.arange(tokens.shape[1], device=tokens.device)[fed]
         # Scoring also fills a cache, so that it shares one compiled graph with the first step of decoding.
         kwargs["use_cache"] = bool(options.get("cache", True))
         if "logits_to_keep" in self.parameters and options.get("cache", True) is not None:
             # A compiler treats 1 as a constant, and would compile again for it.
             kwargs["logits_to_keep"] = max(2, keep) if cache is None else 1
+        if cache is None and kwargs["use_cache"] and (empty := self.feeding.empty_cache()) is not None:
+            kwargs[self.cache_name] = empty
         return self._forward(forward, kwargs, cache)[:2]
 
     def _forward(self, forward: Forward, kwargs: dict[str, Any], cache: Any) -> tuple[Tensor, Any, Any]:
@@ -118,14 +143,20 @@ class _Causal(_Batched):
         for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
             if isinstance(getattr(layer, "keys", None), Tensor):
                 layer.keys, layer.values = layer.keys.contiguous(), layer.values.contiguous()
-        output = forward(Call((), kwargs if cache is None else {**kwargs, self.cache_name: cache}))
-        return _field(output, "logits"), getattr(output, self.cache_name, None) if kwargs["use_cache"] else None, output
+        kwargs = kwargs if cache is None else {**kwargs, self.cache_name: cache}
+        output = forward(Call((), kwargs))
+        given = None if self.feeding.cache_config is None else kwargs.get(self.cache_name)
+        filled = getattr(output, self.cache_name, given) if kwargs.get("use_cache", True) else None
+        return _field(output, "logits"), filled, output
 
     def _source(self, call: Call, options: Options) -> tuple[dict[str, Any], Tensor]:
         """An encoder-decoder model's keywords for the prompts, and the start of each reply, (samples, 1)."""
         assert self.start is not None
-        tokens, mask = self._padded(prompt_rows(call), options.get("padding", "right"))
-        kwargs = {"input_ids": tokens, "attention_mask": mask, "use_cache": bool(options.get("cache", True))}
+        tokens, mask = self._padded(prompt_rows(call), options)
+        kwargs: dict[str, Any] = {"input_ids": tokens, "attention_mask": mask}
+        # A model that does not name this keyword hands it to its encoder too, which refuses to cache.
+        if not (caches := bool(options.get("cache", True))) or "use_cache" in self.parameters:
+            kwargs["use_cache"] = caches
         return kwargs, tokens.new_full((len(tokens), 1), self.start)
 
 
@@ -138,29 +169,41 @@ class Score(_Causal):
 
     @classmethod
     def of(cls, text: Text) -> "Score":
-        return cls(text.pad, text.parameters, text.cache_name, start=text.start)
+        return cls(text.pad, text.parameters, text.cache_name, start=text.start, feeding=text.feeding)
 
     def _serve(self, forward: Forward, call: Call, options: Options) -> Tensor:
-        logits = (self._continued if self.start is None else self._replied)(forward, call, options)
+        if self.start is not None:
+            logits = self._replied(forward, call, options)
+        elif self.feeding.looks_ahead:
+            logits = self._stepwise(forward, call, options)
+        else:
+            logits = self._continued(forward, prompt_rows(call), call.kwargs["tokens"], options)
         return logits.gather(2, call.kwargs["columns"]) if "columns" in call.kwargs else logits
 
     def _replied(self, forward: Forward, call: Call, options: Options) -> Tensor:
-        forced, (kwargs, start) = call.kwargs["tokens"], self._source(call, options)
+        # With a cache, a decoder may expect one token at a time.
+        forced, (kwargs, start) = call.kwargs["tokens"], self._source(call, {**options, "cache": False})
         fed = torch.cat([start, forced.where(forced != NO_TOKEN, self.pad)[:, :-1]], 1)
         logits = self._forward(forward, kwargs | {"decoder_input_ids": fed}, None)[0]
         return logits.masked_fill((forced == NO_TOKEN)[..., None].to(logits.device), 0)
 
-    def _continued(self, forward: Forward, call: Call, options: Options) -> Tensor:
-        forced, side = call.kwargs["tokens"], options.get("padding", "left")
+    def _stepwise(self, forward: Forward, call: Call, options: Options) -> Tensor:
+        """One pass for each step, for a model that would otherwise see the tokens that it is to predict."""
+        forced, rows, steps = call.kwargs["tokens"], prompt_rows(call), []
+        for tokens in forced.split(1, dim=1):
+            steps.append(self._continued(forward, rows, torch.zeros_like(tokens), options))
+            rows = [torch.cat([row, token[token != NO_TOKEN]]) for row, token in zip(rows, tokens, strict=True)]
+        logits = torch.cat(steps, 1)
+        return logits.masked_fill((forced == NO_TOKEN)[..., None].to(logits.device), 0)
+
+    def _continued(self, forward: Forward, prompts: list[Tensor], forced: Tensor, options: Options) -> Tensor:
+        side = self._side(options)
         steps = (forced != NO_TOKEN).sum(1).tolist()
-        rows = [
-            torch.cat([row, more[: count - 1]])
-            for row, more, count in zip(prompt_rows(call), forced, steps, strict=True)
-        ]
+        rows = [torch.cat([row, more[: count - 1]]) for row, more, count in zip(prompts, forced, steps, strict=True)]
         longest = max(map(len, rows))
         # How far from the end of its padded row each prompt's last token is.
         back = [count + (0 if side == "left" else longest - len(row)) for row, count in zip(rows, steps, strict=True)]
-        logits, _ = self._step(forward, *self._padded(rows, side), max(back), options)
+        logits, _ = self._step(forward, *self._padded(rows, options), max(back), options)
         result: Tensor = logits.new_zeros((*forced.shape, logits.shape[-1]))
         for row, (start, count) in enumerate(zip(back, steps, strict=True)):
             result[row, :count] = logits[row, -start:][:count]
@@ -180,7 +223,13 @@ class Generate(_Causal):
 
     @classmethod
     def of(cls, text: Text, steps: int, with_logits: bool) -> "Generate":
-        return cls(text.pad, text.parameters, text.cache_name, text.stops, steps, with_logits, start=text.start)
+        settings = text.pad, text.parameters, text.cache_name, text.stops, steps, with_logits
+        return cls(*settings, start=text.start, feeding=text.feeding)
+
+    def _batches(self, options: Options) -> bool:
+        # Right padding would lie between a prompt and its continuation, where windows and recurrent states count it.
+        leaves_gap = self.start is None and self.steps > 1 and self._side(options) == "right"
+        return super()._batches(options) and not leaves_gap
 
     def _serve(self, forward: Forward, call: Call, options: Options) -> dict[str, Tensor]:
         prompts = call.kwargs["prompts"]
@@ -202,12 +251,11 @@ class Generate(_Causal):
         return result
 
     def _continuing(self, forward: Forward, call: Call, options: Options) -> _Writer:
-        tokens, mask = self._padded(prompt_rows(call), options.get("padding", "left"))
+        tokens, mask = self._padded(prompt_rows(call), options)
         rows, cache = torch.arange(len(tokens), device=tokens.device), None
         back = mask.flip(1).argmax(1) + 1
         while True:
-            fed = tokens if cache is None else tokens[:, -1:]
-            logits, cache = self._step(forward, fed, mask, int(back.max()), options, cache)
+            logits, cache = self._step(forward, tokens, mask, int(back.max()), options, cache)
             chosen = yield logits.to(tokens.device)[rows, -back]
             tokens, mask = torch.cat([tokens, chosen[:, None]], 1), torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
             back = torch.ones_like(back)
@@ -218,8 +266,9 @@ class Generate(_Causal):
             fed = reply if cache is None else reply[:, -1:].clone(memory_format=torch.contiguous_format)
             logits, cache, output = self._forward(forward, kwargs | {"decoder_input_ids": fed}, cache)
             if cache is not None:
-                kwargs["encoder_outputs"] = (output["encoder_last_hidden_state"],)
+                kwargs["encoder_outputs"] = encoder_outputs(output["encoder_last_hidden_state"])
             reply = torch.cat([reply, (yield logits[:, -1])[:, None]], 1)
 
     def define(self, forward: Forward, call: Call) -> dict[str, Tensor]:
-        return self._serve(forward, call, {})
+        written: dict[str, Tensor] = self.serve(forward, call, {})
+        return written

@@ -78,7 +78,7 @@ def _conditions(model: Model, backends: list[Backend], prompts: bool) -> Iterato
     if attention := getattr(getattr(model.module, "config", None), "_attn_implementation", None):
         yield first, "attention", "sdpa" if options.get("attention", attention) == "eager" else "eager"
     if prompts and model.text:
-        padding = options.get("padding", "left" if model.text.continues else "right")
+        padding = options.get("padding", model.text.feeding.side)
         yield batched, "neighbours", "own" if options.get("neighbours") == "noise" else "noise"
         yield batched, "padding", "right" if padding == "left" else "left"
         if model.text.kind == "causal" and first.traits.keeps_cache:
