@@ -69,6 +69,10 @@ def change_weights(file, edit):
     save_file(edit(load_file(file)), file, {"format": "pt"})
 
 
+def without_output_layer(stored):
+    return {key: tensor for key, tensor in stored.items() if "lm_head" not in key}
+
+
 def train_adapter(model, folder, **settings):
     adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], **settings)).eval()
     for parameter in adapted.parameters():
@@ -223,11 +227,27 @@ class TestAdapters:
         adapted = train_adapter(base, tmp_path / "adapter", task_type="CAUSAL_LM", modules_to_save=saved)
         self.assert_loads_as(adapted, tmp_path / "adapter")
 
+    @pytest.mark.parametrize("tied", [False, True])
+    def test_added_tokens_that_were_trained_one_by_one(self, save, tmp_path, tied):
+        change((folder := save()) / "config.json", tie_word_embeddings=tied)
+        if tied:
+            change_weights(folder / "model.safetensors", without_output_layer)
+        base = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        base.resize_token_embeddings((added := base.config.vocab_size) + 1)
+        adapted = train_adapter(base, tmp_path / "adapter", task_type="CAUSAL_LM", trainable_token_indices=[added])
+        self.assert_loads_as(adapted, tmp_path / "adapter")
+
+    def test_an_image_classifier_on_a_base_without_a_head(self, tmp_path):
+        transformers.ViTModel(transformers.ViTConfig(image_size=16, **SIZES)).save_pretrained(tmp_path / "base")
+        model = transformers.ViTForImageClassification.from_pretrained(tmp_path / "base", num_labels=7)
+        adapted = train_adapter(model, tmp_path / "adapter", modules_to_save=["classifier"])
+        pixels = torch.randn(2, 3, 16, 16)
+        assert torch.equal(load_pretrained(str(tmp_path / "adapter")).module(pixels).logits, adapted(pixels).logits)
+
     def test_added_tokens_without_their_output_rows_are_refused(self, base, tmp_path):
         base.resize_token_embeddings(base.config.vocab_size + 3)
         train_adapter(base, folder := tmp_path / "adapter")
-        file = folder / "adapter_model.safetensors"
-        change_weights(file, lambda stored: {key: stored[key] for key in stored if "lm_head" not in key})
+        change_weights(folder / "adapter_model.safetensors", without_output_layer)
         with pytest.raises(sb.UsageError, match=r"lm_head\.weight"):
             sb.load_model(folder)
 

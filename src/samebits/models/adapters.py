@@ -14,6 +14,7 @@ from samebits.models.snapshot import ADAPTER_SETTINGS, Snapshot
 
 _WEIGHTS = "adapter_model.safetensors"
 _WRAPPING = re.compile(r"^base_model\.model\.|\.(base_layer|token_adapter|modules_to_save\.default)(?=\.)")
+_REPEATED = re.compile(r"(\.modules_to_save|\.trainable_tokens_delta)\.default")
 _LABEL_LAYER = re.compile(r"(classifier|score|classification_head)(\.out_proj|\.\d+)?\.weight")
 
 
@@ -74,8 +75,8 @@ def _attach(adapter: Snapshot, settings: Any, module: Any) -> Any:
             )
         except (RuntimeError, KeyError, ValueError) as error:
             raise UsageError(f"{misfit} ({brief(error)}): {remedy}.") from None
-    # PEFT writes a resized embedding from `modules_to_save` twice, and reads one of the two.
-    loaded = {key.replace(".modules_to_save.default.", ".modules_to_save.") for key in adapted.state_dict()}
+    # PEFT writes the tensors of a resized embedding twice, and reads one of the two.
+    loaded = {_REPEATED.sub(r"\1", key) for key in adapted.state_dict()}
     if unused := [key for key in report.unexpected_keys if key not in loaded]:
         raise UsageError(f"{misfit}, which has no place for {listed(unused)}: {remedy}.")
     if report.missing_keys:

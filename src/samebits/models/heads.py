@@ -49,10 +49,12 @@ HEADS = (
 """The first that lists a checkpoint's architecture loads it."""
 
 
-def head_for(config: Any, adapter_task: str | None = None, embeds: bool = False) -> Head:
-    """The checkpoint's own head, unless an adapter was trained for another, or it `embeds` sentences and needs none."""
+def head_for(config: Any, adapter: dict[str, Any], embeds: bool = False) -> Head:
+    """The checkpoint's own head, unless an `adapter`'s settings name another, or it `embeds` sentences without one."""
+    adapter_task = adapter.get("task_type")
     suitable = [head for head in HEADS if head.suits(config)]
-    architecture = (config.architectures or [None])[0]
+    trained_as = None if adapter_task else (adapter.get("auto_mapping") or {}).get("base_model_class")
+    architecture = trained_as or (config.architectures or [None])[0]
     own = [head for head in suitable if head.lists(architecture)] if architecture else []
     candidates = [*own, *suitable]
     if embeds:

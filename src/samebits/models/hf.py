@@ -54,11 +54,11 @@ def load_pretrained(spec: str) -> Pretrained:
         raise UsageError(f"{named.name} is not an adapter: drop {_MERGED}.")
     base = base_of(named) if is_adapter else named
     config = base.load("AutoConfig")
-    task = named.read(ADAPTER_SETTINGS).get("task_type")
+    adapter = named.read(ADAPTER_SETTINGS)
     embedding = None
-    if task in (None, "FEATURE_EXTRACTION"):
+    if adapter.get("task_type") in (None, "FEATURE_EXTRACTION"):
         embedding = read_sentence_embedding(named) or (read_sentence_embedding(base) if is_adapter else None)
-    head = head_for(config, task, embeds=embedding is not None)
+    head = head_for(config, adapter, embeds=embedding is not None)
     module = load_adapted(named, base, head, config, merge) if is_adapter else load_whole(base, head, config)
     return Pretrained(module.eval(), head, (named, base), embedding)
 
