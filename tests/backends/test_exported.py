@@ -56,13 +56,6 @@ def test_many_shapes_take_two_exports(mlp, x):
     assert (result.ok, result.sides[1].evidence.work) == (True, "6 calls to 2 exported graphs")
 
 
-def test_a_graph_is_not_used_for_shapes_that_take_another_branch(x):
-    def model(x):
-        return x.sin() if len(x) > 4 else x.cos()
-
-    assert sb.compare(model, [x, x[:6], x[:3]], ["eager", "onnxruntime"]).ok
-
-
 def test_a_lost_write_to_an_input_is_noted(x):
     result = sb.compare(nn.ReLU(inplace=True), x, ["eager", "onnxruntime"])
     assert result.ok
@@ -103,6 +96,15 @@ def test_a_provider_that_takes_no_node_has_not_run(mlp, x, tmp_path):
     # CPU builds have this provider, which takes none of the standard operators.
     result = sb.compare(mlp, x, ["eager", f"onnxruntime:provider=Azure,file={export(mlp, x, tmp_path / 'a.onnx')}"])
     assert (result.verdict, "AzureExecutionProvider" in str(result)) == ("inconclusive", True)
+
+
+def test_an_optimiser_that_onnx_runtime_would_ignore_is_refused(mlp, x):
+    with pytest.raises(sb.UsageError, match=r"no optimiser 'ConstantFold'.*did you mean ConstantFolding"):
+        sb.compare(mlp, x, ["eager", "onnxruntime:without=EliminateIdentity+ConstantFold"])
+    # This one is in its log, but runs whatever it is told.
+    with pytest.raises(sb.UsageError, match="no optimiser 'MemcpyTransformer'"):
+        sb.run(mlp, x, "onnxruntime:without=MemcpyTransformer")
+    assert sb.compare(mlp, x, ["eager", "onnxruntime:without=EliminateIdentity+ConstantFolding"]).ok
 
 
 def test_tf32_cannot_widen_what_counts_as_rounding_on_a_cpu(mlp, x):

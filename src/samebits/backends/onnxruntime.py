@@ -1,6 +1,5 @@
 """ONNX Runtime, on a graph from `torch.onnx.export` or on the user's own file."""
 
-import contextlib
 import importlib.util
 import os
 import tempfile
@@ -13,12 +12,14 @@ from torch import nn
 
 from samebits import trees
 from samebits.backends import options as parse
-from samebits.backends.exported import Exported, Graph, Port, by_name, export_onnx, input_names
+from samebits.backends.conversions import OpenAxes
+from samebits.backends.exported import OTHER_ROUTE, Exported, Flat, dynamic_shapes, export_onnx
+from samebits.backends.graph import Graph, Outputs, Port, by_name
 from samebits.backends.onnx_file import check_file
+from samebits.backends.onnx_optimisers import check_optimisers
 from samebits.backends.options import Options, Parser
 from samebits.backends.runner import Evidence
 from samebits.errors import CannotRun, UsageError, brief, install_hint, optional_module
-from samebits.inputs.call import Call
 
 LEVELS = {
     "off": "ORT_DISABLE_ALL",
@@ -58,7 +59,7 @@ class OnnxRuntime(Exported):
         if options.get("tf32") and not self._provider.startswith("CUDA"):
             # Declaring it widens what counts as rounding.
             raise UsageError("TF32 exists only on the CUDA provider: add device=cuda, or drop tf32=.")
-        self._seen: dict[str, Call] = {}
+        check_optimisers(options.get("without", ()))
         self._lowered = check_file(options, dtype) if "file" in options else None
 
     @classmethod
@@ -67,54 +68,36 @@ class OnnxRuntime(Exported):
         absent = [name for name in needed if importlib.util.find_spec(name) is None]
         return f"{absent[0]} is not installed: {install_hint('onnx')}" if absent else None
 
-    def convert(self, call: Call) -> Graph:
-        # As with torch.compile, shapes are static until a second one shows which axes vary.
-        earlier = self._seen.setdefault(call.form, call)
-        pairs = list(zip(earlier.tensors.values(), call.tensors.values(), strict=True))
-        varying = [[axis for axis in range(new.ndim) if old.shape[axis] != new.shape[axis]] for old, new in pairs]
-        # The exporter fixes every axis of length 1, so a later export starts from the larger example.
-        larger = max(call, earlier, key=lambda each: sum(map(torch.numel, each.tensors.values())))
-        if any(varying) and self.options.get("exporter") != "torchscript" and len(self.graphs[call.form]) < 4:
-            with contextlib.suppress(CannotRun):
-                graph = self._export(larger, varying)
-                feed = dict(zip(input_names(call), call.tensors.values(), strict=True))
-                if graph.holds_for(call) and all(port.fits(feed[port.name]) for port in graph.ports):
-                    return graph
-        return self._export(call, [[] for _ in pairs])
-
-    def _export(self, call: Call, varying: list[list[int]]) -> Graph:
-        flat, example = self.flat(call)
-        shapes = (tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in varying),) if any(varying) else None
-        dynamo = self.options.get("exporter") != "torchscript"
-        options = {"dynamic_shapes": shapes, "optimize": self.options.get("optimize", True)} if dynamo else {}
-        with self.converting("Exporting to ONNX"), tempfile.TemporaryDirectory() as folder:
+    def convert(self, flat: Flat, example: trees.Leaves, open_axes: OpenAxes) -> Graph:
+        if self.options.get("exporter") == "torchscript":
+            named_axes = {name: list(axes) for name, axes in zip(example, open_axes, strict=True) if axes}
+            options: dict[str, Any] = {"dynamo": False, "dynamic_axes": named_axes}
+        else:
+            options = {"dynamic_shapes": dynamic_shapes(open_axes), "optimize": self.options.get("optimize", True)}
+        with self.converting("Exporting to ONNX", OTHER_ROUTE), tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "model.onnx")
-            program = export_onnx(flat, example, file, input_names=input_names(call), dynamo=dynamo, **options)
-            graph = (
-                _evaluated(file, dict(zip(input_names(call), example, strict=True)))
-                if self._provider == "reference"
-                else self._open(file)
-            )
-        limits = _axis_limits(program.exported_program) if dynamo else []
-
-        def holds_for(other: Call) -> bool:
-            values = list(other.tensors.values())
-            return all(low <= max(2, values[place].shape[axis]) <= high for place, axis, low, high in limits)
-
-        return Graph(graph.ports, graph.run, holds_for)
+            export_onnx(flat, example, file, **options)
+            return _evaluated(file, example) if self._provider == "reference" else self._open(file, "the export")
 
     def load_file(self) -> Graph:
         with self.announce(f"Loading {self.options['file']}"):
-            try:
-                return self._open(self.options["file"])
-            except CannotRun:
-                raise
-            except Exception as error:
-                raise UsageError(
-                    f"ONNX Runtime cannot load {self.options['file']} ({brief(error)}): export it again."
-                ) from None
+            return self._open(self.options["file"], str(self.options["file"]))
 
-    def _open(self, path: Path) -> Graph:
+    def _open(self, path: Path, title: str) -> Graph:
+        session = self._session(path, title)
+        for node in (*session.get_inputs(), *session.get_outputs()):
+            if "bfloat16" in node.type:
+                raise CannotRun("ONNX Runtime's Python interface takes no bfloat16: use dtype=f32 or dtype=f16.")
+        ports = [_port(node) for node in session.get_inputs()]
+        names = [node.name for node in session.get_outputs()]
+
+        def run(feed: trees.Leaves) -> Outputs:
+            outputs = session.run(None, {port.name: feed[port.name].numpy(force=True) for port in ports})
+            return by_name(names, map(_from_onnx, names, outputs))
+
+        return Graph(ports, run)
+
+    def _session(self, path: Path, title: str) -> Any:
         available = self._runtime.get_available_providers()
         if self._provider not in available:
             raise CannotRun(f"This build has no {self._provider}: install one that has, or use one of {available}.")
@@ -128,9 +111,16 @@ class OnnxRuntime(Exported):
         settings.graph_optimization_level = getattr(self._runtime.GraphOptimizationLevel, level)
         on_gpu = {"device_id": self._device.index or 0, "use_tf32": int(self.options.get("tf32", True))}
         provider = (self._provider, on_gpu if self._provider.startswith("CUDA") else {})
-        session = self._runtime.InferenceSession(
-            str(path), settings, providers=[provider], disabled_optimizers=self.options.get("without")
-        )
+        try:
+            session = self._runtime.InferenceSession(
+                str(path), settings, providers=[provider], disabled_optimizers=self.options.get("without")
+            )
+        except Exception as error:
+            # The operator is named last, after a path that could crowd it out.
+            reason = brief(type(error)(str(error).rpartition(f"{path} failed:")[2]))
+            raise CannotRun(
+                f"ONNX Runtime cannot load {title} ({reason}): use a release, provider or backend that can."
+            ) from None
         session.disable_fallback()
         if (used := session.get_providers()[0]) != self._provider:
             raise CannotRun(f"ONNX Runtime fell back to {used}: check the libraries that {self._provider} needs.")
@@ -139,16 +129,7 @@ class OnnxRuntime(Exported):
             raise CannotRun(
                 f"{self._provider} took no node, so {min(takers)} would run them all: choose another provider."
             )
-        ports = [_port(each) for each in session.get_inputs()]
-        if any(each.type == "tensor(bfloat16)" for each in (*session.get_inputs(), *session.get_outputs())):
-            raise CannotRun("ONNX Runtime's Python interface takes no bfloat16: use dtype=f32 or dtype=f16.")
-        names = [each.name for each in session.get_outputs()]
-
-        def run(feed: trees.Leaves) -> trees.Leaves:
-            outputs = session.run(None, {name: each.numpy(force=True) for name, each in feed.items()})
-            return by_name(names, (torch.from_numpy(np.asarray(each)) for each in outputs))
-
-        return Graph(ports, run)
+        return session
 
     def evidence(self) -> Evidence:
         lowered = self._lowered
@@ -156,38 +137,43 @@ class OnnxRuntime(Exported):
             lowered = "TF32 in place of float32: raise it with tf32=off, or declare it with tf32=on."
         details = {"provider": self._provider, "optimisation": self.options.get("opt", "all")}
         library = f"onnxruntime {self._runtime.__version__}"
-        return Evidence(library, self.precision, self.options.get("threads"), self.work, details, None, lowered)
+        return Evidence(
+            library, self.precision, self.options.get("threads"), self.work, details, None, lowered, self.notes
+        )
 
 
-def _evaluated(file: Path, example: dict[str, torch.Tensor]) -> Graph:
+def _evaluated(file: Path, example: trees.Leaves) -> Graph:
     """On ONNX's own evaluator, which tells a wrong graph from a wrong kernel."""
     from onnx.reference import ReferenceEvaluator
 
     evaluator = ReferenceEvaluator(str(file))
+    ports = [
+        Port(name, tensor.shape, tensor.dtype) for name, tensor in example.items() if name in evaluator.input_names
+    ]
 
-    def run(feed: trees.Leaves) -> trees.Leaves:
+    def run(feed: trees.Leaves) -> Outputs:
         with np.errstate(all="ignore"):
-            outputs: Any = evaluator.run(None, {name: each.numpy(force=True) for name, each in feed.items()})
-        return by_name(evaluator.output_names, (torch.from_numpy(np.array(each)) for each in outputs))
+            outputs: Any = evaluator.run(None, {port.name: feed[port.name].numpy(force=True) for port in ports})
+        return by_name(evaluator.output_names, (torch.from_numpy(np.array(output)) for output in outputs))
 
-    return Graph(
-        [Port(name, each.shape, each.dtype) for name, each in example.items() if name in evaluator.input_names], run
-    )
+    return Graph(ports, run)
 
 
 def _port(node: Any) -> Port:
     kind = node.type.removeprefix("tensor(").removesuffix(")")
+    dtype = getattr(torch, _TYPES.get(kind, kind), None)
+    if not isinstance(dtype, torch.dtype):
+        raise CannotRun(f"The input {node.name} is a {node.type}: export a model that takes tensors of numbers.")
     shape = tuple(size if isinstance(size, int) else None for size in node.shape)
-    return Port(node.name, shape or None, getattr(torch, _TYPES.get(kind, kind)))
+    return Port(node.name, shape or None, dtype)
 
 
-def _axis_limits(program: torch.export.ExportedProgram) -> list[tuple[int, int, Any, Any]]:
-    """Input, axis, lowest and highest length for which the trace holds. ONNX itself keeps no such limits."""
-    nodes = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
-    ranges = {str(symbol): bounds for symbol, bounds in program.range_constraints.items()}
-    return [
-        (place, axis, ranges[str(size)].lower, ranges[str(size)].upper)
-        for place, node in enumerate(nodes)
-        for axis, size in enumerate(node.meta["val"].shape)
-        if str(size) in ranges
-    ]
+def _from_onnx(name: str, output: Any) -> Any:
+    """A tensor, or a list of them for a sequence. ZipMap's dictionaries become (samples, classes), in key order."""
+    if isinstance(output, list):
+        if output and isinstance(output[0], dict):
+            return torch.tensor([[row[key] for key in sorted(row)] for row in output], dtype=torch.float32)
+        return [_from_onnx(name, item) for item in output]
+    if not isinstance(output, np.ndarray) or output.dtype.kind not in "biufc":
+        raise CannotRun(f"The output {name} holds no numbers to compare: export the model without it.")
+    return torch.from_numpy(output)

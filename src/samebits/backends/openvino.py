@@ -1,9 +1,11 @@
 """OpenVINO, on its own conversion of the model or on the user's file."""
 
 import importlib.util
+import re
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,17 +15,18 @@ from torch import nn
 
 from samebits import floats, trees
 from samebits.backends import options as parse
-from samebits.backends.exported import Exported, Graph, Port, by_name, export_onnx, input_names
+from samebits.backends.conversions import OpenAxes
+from samebits.backends.exported import OTHER_ROUTE, Exported, Flat, dynamic_shapes, export_onnx
+from samebits.backends.graph import Graph, Outputs, Port, by_name
 from samebits.backends.onnx_file import check_file
 from samebits.backends.options import Options, Parser
 from samebits.backends.runner import Evidence
-from samebits.errors import UsageError, brief, install_hint, optional_module
-from samebits.inputs.call import Call
+from samebits.errors import CannotRun, brief, install_hint, optional_module
 
-_TYPES = {
+_TYPES: dict[str, torch.dtype] = {
     **floats.DTYPES,
     **{f"i{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    "u8": torch.uint8,
+    **{f"u{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
     "boolean": torch.bool,
 }
 
@@ -37,6 +40,11 @@ def _library() -> Any:
     for name in ("convert_impl", "telemetry_utils"):
         vars(importlib.import_module(f"openvino.tools.ovc.{name}"))["tm"] = stub
     return library
+
+
+def can_trace() -> bool:
+    """Whether PyTorch has `torch.jit.trace`, by which OpenVINO converts a module. 2.16 does not."""
+    return hasattr(torch.jit, "trace")
 
 
 def lowered_precision(used: torch.dtype, asked: torch.dtype) -> str | None:
@@ -64,6 +72,7 @@ class OpenVino(Exported):
         self._library = _library()
         self._core = self._library.Core()
         self._used, self._threads = dtype, options.get("threads")
+        self.opens_every_axis = "via" not in options and can_trace()
         is_onnx = "file" in options and options["file"].suffix.lower() != ".xml"
         self._lowered = check_file(options, dtype) if is_onnx else None
 
@@ -76,31 +85,44 @@ class OpenVino(Exported):
         # It takes its precision as a hint, on the weights as they are.
         return "file" in options or options.get("dtype") != torch.int8
 
-    def convert(self, call: Call) -> Graph:
-        flat, example = self.flat(call)
-        with self.converting("Converting to OpenVINO"), warnings.catch_warnings(action="ignore"):
+    def convert(self, flat: Flat, example: trees.Leaves, open_axes: OpenAxes) -> Graph:
+        with self.converting("Converting to OpenVINO", OTHER_ROUTE), warnings.catch_warnings(action="ignore"):
             if self.options.get("via") == "onnx":
                 with tempfile.TemporaryDirectory() as folder:
-                    export_onnx(flat, example, file := Path(folder, "model.onnx"), input_names=input_names(call))
-                    return self._compile(self._library.convert_model(file))
-            shapes = [each.shape for each in example]
-            if self.options.get("via") == "export":
-                model = self._library.convert_model(
-                    torch.export.export(flat, example).run_decompositions(), input=shapes
-                )
+                    file = Path(folder, "model.onnx")
+                    export_onnx(flat, example, file, dynamic_shapes=dynamic_shapes(open_axes))
+                    return self._load(lambda: self._library.convert_model(file), "the export")
+            tensors = tuple(example.values())
+            source: Any = flat
+            if self.opens_every_axis:
+                shapes = [
+                    [-1 if axis in axes else size for axis, size in enumerate(tensor.shape)]
+                    for tensor, axes in zip(tensors, open_axes, strict=True)
+                ]
             else:
-                model = self._library.convert_model(flat, example_input=example, input=shapes)
-            return self._compile(model, input_names(call))
+                source = torch.export.export(flat, tensors, dynamic_shapes=dynamic_shapes(open_axes))
+                shapes = _input_shapes(source)
+                source = source.run_decompositions() if "via" in self.options else source
+            settings = {"example_input": tensors} if self.opens_every_axis else {}
+            ports = [self._library.PartialShape(shape) for shape in shapes]
+            return self._load(
+                lambda: self._library.convert_model(source, input=ports, **settings), "the model", list(example)
+            )
 
     def load_file(self) -> Graph:
+        return self._load(lambda: self._core.read_model(self.options["file"]), str(self.options["file"]))
+
+    def _load(self, read: Callable[[], Any], title: str, names: list[str] | None = None) -> Graph:
         try:
-            return self._compile(self._core.read_model(self.options["file"]))
-        except RuntimeError as error:
-            raise UsageError(
-                f"OpenVINO cannot load {self.options['file']} ({brief(error)}): export it again."
+            return self._compile(read(), names)
+        except CannotRun:
+            raise
+        except Exception as error:
+            raise CannotRun(
+                f"OpenVINO cannot load {title} ({_reason(error)}): use a release, export or backend that can."
             ) from None
 
-    def _compile(self, model: Any, names: list[str] | None = None) -> Graph:
+    def _compile(self, model: Any, names: list[str] | None) -> Graph:
         config = {}
         if self.options.get("dtype") in (torch.float32, torch.bfloat16, torch.float16):
             config["INFERENCE_PRECISION_HINT"] = floats.dtype_option(self.dtype)
@@ -114,9 +136,12 @@ class OpenVino(Exported):
         names = names or [port.get_any_name() for port in model.inputs]
         ports = [_port(name, port) for name, port in zip(names, compiled.inputs, strict=True)]
 
-        def run(feed: trees.Leaves) -> trees.Leaves:
+        titles = [_output_name(port) for port in compiled.outputs]
+        for title, port in zip(titles, compiled.outputs, strict=True):
+            _element_type(title, port)
+
+        def run(feed: trees.Leaves) -> Outputs:
             request.infer([self._tensor(feed[port.name]) for port in ports])
-            titles = (min(port.get_names(), default="output") for port in compiled.outputs)
             return by_name(titles, map(_from_openvino, request.output_tensors))
 
         return Graph(ports, run)
@@ -135,13 +160,38 @@ class OpenVino(Exported):
             self.work,
             {"capabilities": " ".join(self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"))},
             lowered=self._lowered or lowered_precision(self._used, self.dtype),
+            notes=self.notes,
         )
+
+
+def _input_shapes(program: torch.export.ExportedProgram) -> list[list[int]]:
+    """With -1 for each axis that the export left open. Unless it is told, OpenVINO opens the fixed ones too."""
+    nodes = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    return [[int(str(size)) if str(size).isdecimal() else -1 for size in node.meta["val"].shape] for node in nodes]
+
+
+def _reason(error: Exception) -> str:
+    """The lines of OpenVINO's error that name operators, since its first lines name only its own source files."""
+    if summary := re.findall(r"^-- ((?:No conversion rule|Conversion is failed).*)", str(error), re.MULTILINE):
+        return "; ".join(summary)
+    return brief(type(error)(re.sub(r"(?m)^(Exception from|Check '.*' failed at) \S+$", "", str(error))))
+
+
+def _output_name(port: Any) -> str:
+    """A tensor may have several names, of which those from a trace are numbers."""
+    return str(min(port.get_names(), key=lambda name: (not name.isidentifier(), name), default="output"))
+
+
+def _element_type(name: str, port: Any) -> torch.dtype:
+    if (kind := port.get_element_type().get_type_name()) not in _TYPES:
+        raise CannotRun(f"{name} holds {kind}, which cannot be compared: export a model that has numbers there.")
+    return _TYPES[kind]
 
 
 def _port(name: str, port: Any) -> Port:
     shape = port.get_partial_shape()
     sizes = tuple(size.get_length() if size.is_static else None for size in shape) if shape.rank.is_static else None
-    return Port(name, sizes, _TYPES[port.get_element_type().get_type_name()])
+    return Port(name, sizes, _element_type(name, port))
 
 
 def _from_openvino(result: Any) -> torch.Tensor:

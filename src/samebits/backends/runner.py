@@ -30,6 +30,8 @@ class Evidence:
     """Why the run does not show this backend at work, and what to do about it."""
     lowered: str | None = None
     """The precision that it used in place of the one asked for, and both remedies."""
+    notes: list[str] = field(default_factory=list)
+    """Sentences on what the run left untested, supplied or did without. They change no verdict."""
 
 
 class Runner(ABC):
@@ -74,7 +76,7 @@ class Runner(ABC):
         return dtype_name(self.dtype)
 
     @contextmanager
-    def converting(self, what: str) -> Iterator[None]:
+    def converting(self, what: str, remedy: str = "rewrite that part of the model") -> Iterator[None]:
         """Mark compilation or export, where a failure is no fault in the backend's arithmetic."""
         with self.announce(what):
             try:
@@ -82,4 +84,4 @@ class Runner(ABC):
             except SamebitsError:
                 raise
             except Exception as error:
-                raise CannotRun(f"{what} failed ({brief(error)}): rewrite that part of the model.") from None
+                raise CannotRun(f"{what} failed ({brief(error)}): {remedy}.") from None

@@ -12,7 +12,7 @@ from samebits import floats, torch_private, trees
 from samebits.backends.compiled import Inductor
 from samebits.backends.eager import Eager
 from samebits.backends.onnxruntime import LEVELS, OnnxRuntime
-from samebits.backends.openvino import OpenVino
+from samebits.backends.openvino import OpenVino, can_trace
 from samebits.diagnosis.profiling import Flattened
 from samebits.diagnosis.spelling import Speller
 from samebits.diagnosis.tapping import flat, light_copy
@@ -110,7 +110,7 @@ _OPENVINO = """sys.modules["openvino_telemetry"] = None  # Otherwise OpenVINO re
 import openvino
 
 feed = [each.numpy().copy() for each in args]
-converted = openvino.convert_model({model}, example_input=args, input=[each.shape for each in args])
+converted = openvino.convert_model({source})
 outputs = openvino.compile_model(converted, "CPU", {config!r})(feed)
 return [torch.as_tensor(each) for each in outputs.to_tuple()]"""
 
@@ -132,7 +132,9 @@ def _backend(subject: Subject, part: Part, imports: set[str]) -> str:
     if subject.runner is OpenVino and "via" not in options:
         imports.add("import sys")
         config = {"INFERENCE_PRECISION_HINT": floats.dtype_option(options["dtype"])} if "dtype" in options else {}
-        return prefix + _OPENVINO.format(model=model, config=config)
+        exported = f"torch.export.export({model}, args), input=[tensor.shape for tensor in args]"
+        source = f"{model}, example_input=args" if can_trace() else exported
+        return prefix + _OPENVINO.format(source=source, config=config)
     if subject.served is not subject.model or not (subject.runner is Eager or issubclass(subject.runner, Inductor)):
         raise CannotRun(f"{subject.label} cannot be set up in a few lines.")
     if "threads" in options:

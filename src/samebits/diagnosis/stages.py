@@ -10,6 +10,7 @@ import torch
 from samebits import floats
 from samebits.backends.compiled import Inductor
 from samebits.backends.cudagraphs import CudaGraphs
+from samebits.backends.onnx_optimisers import optimiser_names
 from samebits.backends.onnxruntime import LEVELS, OnnxRuntime
 from samebits.backends.openvino import OpenVino
 from samebits.backends.options import Options
@@ -58,17 +59,6 @@ _BEFORE_INDUCTOR = {
     "aot_eager": Stage("AOTAutograd", "Dynamo's graph is sound until AOTAutograd traces and functionalises it."),
     "eager": Stage("Dynamo", "The graph that Dynamo captures has the fault even on eager kernels."),
 }
-_OPTIMISERS = """
-    EliminateIdentity EliminateSlice EliminateDropout UnsqueezeElimination ExpandElimination CastElimination
-    CastChainElimination PreShapeNodeElimination NoopElimination DivMulFusion FuseReluClip GemmSumFusion
-    GemmTransposeFusion NotWhereFusion ConvAddFusion ConvMulFusion ConvBNFusion Pad_Fusion
-    MatMul_BatchNormalization_Fusion SimplifiedLayerNormFusion
-    MatMulAddFusion ReshapeFusion GeluFusionL1 GeluFusionL2 LayerNormFusionL1 LayerNormFusionL2
-    GemmActivationFusion ConvActivationFusion AttentionFusion EmbedLayerNormFusion GatherSliceToSplitFusion
-    GatherToSliceFusion MatmulTransposeFusion BiasGeluFusion SkipLayerNormFusion FastGeluFusion QuickGeluFusion
-    BiasSoftmaxFusion MatMulScaleFusion MatMulActivationFusion NchwcTransformer NhwcTransformer ConvAddActivationFusion
-    TransposeOptimizer CommonSubexpressionElimination ConstantSharing ConstantFolding
-""".split()  # noqa: SIM905
 _EXPORT = 'torch.onnx.export(model, args, "model.onnx", {})'
 _OTHER_EXPORTER = Remedy("use the TorchScript exporter", _EXPORT.format("dynamo=False"), {"exporter": "torchscript"})
 _OPENVINO_ROUTES = [
@@ -129,9 +119,9 @@ def _compiled(subject: Subject, trial: Trial) -> Finding:
 
 def _onnxruntime(subject: Subject, trial: Trial) -> Finding:
     if trial({"opt": "off"}).clean:
-        if names := _needed(_OPTIMISERS, lambda names: trial({"without": tuple(names)}).clean):
+        if names := _needed(optimiser_names(), lambda names: trial({"without": tuple(names)}).clean):
             setting = ", ".join(names)
-            lines = f'session = onnxruntime.InferenceSession("model.onnx", disabled_optimizers={names!r})'
+            lines = f'session = onnxruntime.InferenceSession("model.onnx", disabled_optimizers={list(names)!r})'
             remedy = Remedy(f"switch off {setting}", lines, {"without": tuple(names)})
         else:
             level = next((each for each in ("extended", "basic") if trial({"opt": each}).clean), "off")
