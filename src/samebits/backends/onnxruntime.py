@@ -20,6 +20,7 @@ from samebits.backends.onnx_optimisers import check_optimisers
 from samebits.backends.options import Options, Parser
 from samebits.backends.runner import Evidence
 from samebits.errors import CannotRun, UsageError, brief, install_hint, optional_module
+from samebits.models.onnx_graph.reading import from_array
 
 LEVELS = {
     "off": "ORT_DISABLE_ALL",
@@ -174,6 +175,7 @@ def _from_onnx(name: str, output: Any) -> Any:
         if output and isinstance(output[0], dict):
             return torch.tensor([[row[key] for key in sorted(row)] for row in output], dtype=torch.float32)
         return [_from_onnx(name, item) for item in output]
-    if not isinstance(output, np.ndarray) or output.dtype.kind not in "biufc":
-        raise CannotRun(f"The output {name} holds no numbers to compare: export the model without it.")
-    return torch.from_numpy(output)
+    try:
+        return from_array(output)
+    except TypeError:
+        raise CannotRun(f"The output {name} holds no numbers to compare: export the model without it.") from None
