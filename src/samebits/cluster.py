@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import random
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from samebits.errors import CannotRun, SamebitsError, UsageError, brief, optional_module
+from samebits.reaping import Reaper
 
 RESTARTS = 3
 _LOOPBACK = ("local", "localhost", "127.0.0.1")
@@ -57,6 +59,7 @@ def connect(address: str, threads: int) -> Iterator["Cluster"]:
         raise UsageError(f"{address!r} is no Ray address: write local, auto or HOST:PORT, on a node of the cluster.")
     with on_loopback() if address.partition(":")[0] in _LOOPBACK else contextlib.nullcontext():
         local = {"include_dashboard": False, "resources": NO_TPU} if address == "local" else {}
+        earlier = _descendants()
         state, on_terminate = random.getstate(), signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
@@ -68,14 +71,31 @@ def connect(address: str, threads: int) -> Iterator["Cluster"]:
             # Ray turns SIGTERM into sys.exit, which would be blamed on the model's code.
             if signal.getsignal(signal.SIGTERM) is not on_terminate:
                 signal.signal(signal.SIGTERM, on_terminate)
+        # Ray's agents outlive a private cluster whose owner is killed.
+        reaper = Reaper(_descendants() - earlier if local else ())
         try:
             yield Cluster(ray, threads, sys.path if address == "local" else ())
         finally:
             ray.shutdown()
+            reaper.cancel()
+
+
+def _descendants() -> set[int]:
+    """The processes below this one, but for Ray's workers, which come and go."""
+    psutil, found = optional_module("psutil", "ray"), set()
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if not re.search(r"ray::IDLE|(default|setup)_worker\.py", " ".join(child.cmdline()[:2])):
+                found.add(child.pid)
+    return found
 
 
 class _Host:
     def __init__(self, build: bytes, threads: int, folder: str, paths: list[str]) -> None:
+        if os.getpgrp() != os.getpid():
+            os.setpgid(0, 0)
+        # What the worker starts, such as a compiler, ends with it.
+        self._reaper = Reaper([-os.getpid()])
         # The thread count changes the bits, so it is the caller's and not what Ray would choose.
         os.environ["OMP_NUM_THREADS"] = str(threads)
         with contextlib.suppress(OSError):

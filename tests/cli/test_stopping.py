@@ -31,11 +31,18 @@ def is_alive(process):
         return False
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_command_leaves_no_process(tmp_path, stop):
+@pytest.mark.parametrize(
+    ("verb", "stop"),
+    [
+        ("record -o a.run", signal.SIGTERM),
+        ("record -o a.run", signal.SIGKILL),
+        ("compare --on eager --ray local", signal.SIGKILL),
+    ],
+)
+def test_a_stopped_command_leaves_no_process(tmp_path, verb, stop):
     (tmp_path / "server.py").write_text(HANGS)
     np.save(tmp_path / "x.npy", np.ones((2, 4), np.float32))
-    words = "-m samebits record torch.nn:Identity x.npy --on python:call=server.py:served -o a.run"
+    words = f"-m samebits {verb} torch.nn:Identity x.npy --on python:call=server.py:served"
     command, family = subprocess.Popen([sys.executable, *words.split()], cwd=tmp_path), []
     try:
         assert wait_for((tmp_path / "started").exists, 120)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class _Stopped(BaseException):
-    """No `except Exception` may take this for a backend's crash."""
+class _Stopped(KeyboardInterrupt):
+    """Libraries that wait in native code, such as Ray, let only this kind of exception end the wait."""
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from samebits.execution.local import Observation
 from samebits.inputs.call import Call
 from samebits.models.copying import weights_digest
 from samebits.models.model import Model
+from samebits.reaping import Reaper
 
 # Each library reads its variable once, at start-up.
 _ISA_VARIABLES = {
@@ -53,14 +54,7 @@ class ChildSide:
                 start_new_session=True,
             )
         self._connection = Connection(ours.detach())
-        # The pipe closes however this process ends. The worker cannot be relied on to notice, as it may hang.
-        self._reaper = subprocess.Popen(
-            ["/bin/sh", "-c", f"read -r line; kill -s KILL -- -{self._process.pid}"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self._reaper: Reaper | None = Reaper([-self._process.pid])
 
     @property
     def alive(self) -> bool:
@@ -117,9 +111,9 @@ class ChildSide:
 
     def close(self) -> None:
         self._connection.close()
-        if self._reaper.returncode is None:
+        if self._reaper is not None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-            self._reaper.kill()
-            self._reaper.communicate()
+            self._reaper.cancel()
+            self._reaper = None
             self._process.wait()
