@@ -101,6 +101,15 @@ def test_a_plain_array_keeps_its_first_row(tmp_path, text):
     assert outputs(nn.Identity(), written(tmp_path, "x.csv", text)).tolist() == FEATURES
 
 
+@pytest.mark.parametrize(
+    ("text", "prompts"), [("Review\nGood\ntext\nok", ["Good", "text", "ok"]), ("text,label\n12,1\n13,0", ["12", "13"])]
+)
+def test_a_prompt_may_look_like_a_header_or_a_number(tmp_path, text, prompts):
+    file = written(tmp_path, "p.csv", text)
+    assert are_prompts(file, text=object())
+    assert [prompt.text for prompt in read_prompts(file, None)] == prompts
+
+
 def test_an_index_with_a_name_is_no_feature_and_is_named(tmp_path, caplog):
     table = pa.table({"a": [1.5, 0.25], "day": [7, 8], "b": [-2, 4000]})
     pq.write_table(table.replace_schema_metadata({"pandas": '{"index_columns": ["day"]}'}), tmp_path / "x.parquet")

@@ -45,6 +45,9 @@ def find_layout(text: str, names: Collection[str], separators: str = SEPARATORS)
     lines = _first_rows(text, ONE_COLUMN)
     layouts = [layout for separator in separators if (layout := _columns(text, separator, names, lines))]
     named = [number for number, cells in lines[:_MAX_TITLE_ROWS] if plain_name(cells[0]) in names]
+    if named and is_column_name(lines[0][1][0]):
+        # Under a line that could be the header, a name is a value unless a blank line sets it off.
+        named = [number for number in named if number - 1 not in dict(lines)]
     layouts += [Layout(ONE_COLUMN, number, True) for number in named[:1]]
     if not layouts:
         return Layout(ONE_COLUMN, lines[0][0] if lines else 1)

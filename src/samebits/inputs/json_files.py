@@ -42,8 +42,9 @@ def _items(file: Path) -> list[tuple[str, Any]]:
     whole = items[0][1]
     if isinstance(whole, dict) and len(whole) == 1 and isinstance(inner := next(iter(whole.values())), list):
         whole = inner if _kind(inner) == "text" else whole
-    is_one_row = is_chat(whole) or (file.suffix.lower() == ".jsonl" and _kind(whole) == "array")
-    if is_one_row or not isinstance(whole, list):
+    if is_chat(whole) or not isinstance(whole, list):
+        return items
+    if file.suffix.lower() != ".json" and not all(isinstance(item, dict) for item in whole):
         return items
     return [(f"item {place}", item) for place, item in enumerate(whole, 1)]
 

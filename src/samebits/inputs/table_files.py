@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from samebits.errors import UsageError
-from samebits.inputs.columns import LABEL_NAMES, chosen_names, find_columns, plain_name
+from samebits.inputs.columns import LABEL_NAMES, announce, chosen_names, find_columns, plain_name
 from samebits.inputs.csv_files import open_csv
 from samebits.inputs.csv_layout import find_layout
 from samebits.inputs.json_files import open_json
@@ -40,10 +40,11 @@ def holds_prompts(table: Table, chosen: tuple[str, ...], has_tokenizer: bool) ->
     """By the columns. Text beside pictures or lists of numbers, such as token ids, is their caption."""
     texts = table.columns_of("text")
     if chosen:
-        return all(table.kinds[name] == "text" for name in find_columns(chosen, table.kinds, table.file))
+        kinds = {table.kinds[name] for name in find_columns(chosen, table.kinds, table.file)}
+        return kinds <= ({"text", "number"} if has_tokenizer else {"text"})
     others = [name for name in table.kinds if plain_name(name) not in (*LABEL_NAMES, "choices", "answer")]
     others = [name for name in others if name not in table.index and not is_metadata(name)]
-    if has_tokenizer and texts and "input_ids" not in others:
+    if has_tokenizer and table.columns_of("text", "number") and not _holds_tokens(table):
         return True
     if any(table.kinds[name] in ("picture", "array") for name in others):
         return False
@@ -53,13 +54,19 @@ def holds_prompts(table: Table, chosen: tuple[str, ...], has_tokenizer: bool) ->
     return not table.count or (not has_numbers and any(name in texts for name in text_candidates([*table.kinds])))
 
 
+def _holds_tokens(table: Table) -> bool:
+    return "input_ids" in table.kinds or (bool(table.columns_of("array")) and not table.columns_of("text"))
+
+
 def _is_tab_separated(file: Path, names: set[str]) -> bool:
     """Excel gives `.txt` to its tab-separated files."""
     text = read_text(file)
     layout, last = find_layout(text, names, "\t"), text.strip().rpartition("\n")[2].split("\t")
     if layout.separator == "\t":
-        return layout.is_known or 2 * sum(is_numeral(cell.strip()) for cell in last) > len(last)
-    return plain_name(text.strip().partition("\n")[0]) in names
+        return layout.is_known or all(is_numeral(cell.strip()) for cell in last)
+    if is_header := plain_name(first := text.strip().partition("\n")[0]) in names:
+        announce(f"The first line of {file}, {first!r}, is read as the name of its column.")
+    return is_header
 
 
 def _lines(file: Path) -> Table:
