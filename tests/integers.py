@@ -22,10 +22,13 @@ def quantise(row, bits, floor):
     return [round(Fraction(each) / unit) for each in row], unit
 
 
-def product(left, right, bias=0.0, floor=2.0**-100):
+def product(left, right, bias=0.0, floor=2.0**-100, least_overlap=2**18):
     if not all(map(math.isfinite, left + right)):
         return math.nan
     (first, first_unit), (second, second_unit) = quantise(left, 23, 2.0**-100), quantise(right, 23, floor)
+    overlap = sum((abs(a) >> 12) * (abs(b) >> 12) for a, b in zip(first, second, strict=True))
+    if overlap < least_overlap and min(first_unit, second_unit) > 2.0**-123:
+        return float32(total([float32(a * b) for a, b in zip(left, right, strict=True)]) + bias)
     return float32(float(sum(a * b for a, b in zip(first, second, strict=True)) * first_unit * second_unit) + bias)
 
 
@@ -53,4 +56,4 @@ def attention(query, keys, values):
     scales = [float(scale(row, 2.0**-100)) for row in values]
     folded = [float32(weight * each) for weight, each in zip(weights, scales, strict=True)]
     columns = zip(*([each / size for each in row] for row, size in zip(values, scales, strict=True)), strict=True)
-    return [float32(product(folded, list(column), floor=1.0) / float32(total(weights))) for column in columns]
+    return [float32(product(folded, list(column), 0.0, 1.0, 2**14) / float32(total(weights))) for column in columns]

@@ -1,6 +1,7 @@
-"""Process-wide state: change it for a block and put it back."""
+"""Process-wide state: change it for a block and put it back. Threads take turns at it."""
 
 import random
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
@@ -12,19 +13,25 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from samebits import torch_private
 
 T = TypeVar("T")
+LOCK = threading.RLock()
+"""Held while a setting is changed or relied on. Overlapping threads would each restore what the other had set."""
 
 
 @contextmanager
 def setting(read: Callable[[], T], write: Callable[[T], object], value: T | None) -> Iterator[None]:
     """Hold a global setting at `value`. None leaves it alone."""
-    if value is None or (before := read()) == value:
+    if value is None:
         yield
         return
-    write(value)
-    try:
-        yield
-    finally:
-        write(before)
+    with LOCK:
+        if (before := read()) == value:
+            yield
+            return
+        write(value)
+        try:
+            yield
+        finally:
+            write(before)
 
 
 def attribute(owner: object, name: str, value: object) -> AbstractContextManager[None]:
@@ -49,9 +56,11 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def uncompiled() -> AbstractContextManager[object]:
+@contextmanager
+def uncompiled() -> Iterator[None]:
     """Run eagerly even where the user has wrapped the model, or a part of it, in `torch.compile`."""
-    return torch.compiler.set_stance("force_eager") if torch_private.dynamo_is_loaded() else nullcontext()
+    with LOCK, torch.compiler.set_stance("force_eager") if torch_private.dynamo_is_loaded() else nullcontext():
+        yield
 
 
 def fastpath(enabled: bool | None) -> AbstractContextManager[None]:

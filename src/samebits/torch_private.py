@@ -176,3 +176,61 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def push_operator_mode(mode: Any) -> None:
+    """Start a mode in this thread. `with` would also set process-wide flags, which overlapping threads leave set."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def pop_operator_mode(mode: OperatorMode) -> bool:
+    """End the mode if it is this thread's innermost one, and say whether it was."""
+    count = torch._C._len_torch_dispatch_stack()
+    innermost = count > 0 and torch._C._get_dispatch_stack_at(count - 1) is mode
+    if innermost:
+        torch._C._pop_torch_dispatch_stack(None)
+    return innermost
+
+
+def is_exporting() -> bool:
+    """Whether this thread is being exported. PyTorch's own flag is also set while another thread is."""
+    return torch.compiler.is_exporting() and (
+        torch.compiler.is_dynamo_compiling() or torch._guards.detect_fake_mode() is not None
+    )
+
+
+def composite_kernel(func: OpOverload) -> Callable[..., Any] | None:
+    """The operator's definition by other operators, if it has no kernel of its own."""
+    keys = torch._C.DispatchKey
+
+    def has(key: Any) -> bool:
+        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
+
+    if func.namespace != "aten" or not torch._C._dispatch_has_kernel(func.name()):
+        return None
+    if not has(keys.CompositeImplicitAutograd) or has(keys.CPU) or has(keys.CompositeExplicitAutograd):
+        return None
+    return lambda *args, **kwargs: func._op_dk(keys.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def own_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The very dictionaries that hold a module's own parameters, buffers and submodules."""
+    return module._parameters, module._buffers, module._modules
+
+
+def stored_buffers(module: torch.nn.Module) -> list[str]:
+    """Names of the module's own buffers that belong to its state dict."""
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def write_count(values: torch.Tensor) -> int:
+    """How often PyTorch has written to a tensor in place. It does not count for one made in inference mode."""
+    return 0 if values.is_inference() else values._version
+
+
+def share_state(module: torch.nn.Module, original: torch.nn.Module) -> None:
+    """Make a copy use the original's tables of parameters and buffers. Buffers that only cache stay its own."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        vars(module)["_parameters"] = original._parameters
+        if stored_buffers(original):
+            vars(module)["_buffers"] = original._buffers

@@ -95,3 +95,26 @@ def test_the_lines_for_a_callable_backend_run(mlp, x):
 def test_a_third_backend_is_refused_before_the_model_loads(check, x):
     with pytest.raises(sb.UsageError, match="takes two backends"):
         check("absent.py:model", x, ["eager"] * 3)
+
+
+@pytest.fixture
+def dated():
+    model, x = nn.Sequential(nn.Linear(40, 32), nn.ReLU(), nn.Linear(32, 4, bias=False)).eval(), torch.randn(64, 40)
+    model[0].weight.data[:, 0] /= 1.7e9
+    x[:, 0] = 1.7e9
+    return model, x
+
+
+def test_a_timestamp_changes_no_answer(dated):
+    result = sb.harden(*dated, ON, defences=["exact", "guard"], budget=0.1, search_samples=1)
+    assert all(trial.holds and not trial.changed.count for trial in result.trials)
+
+
+def test_an_exact_model_that_differs_beyond_rounding_is_not_recommended(mlp, x):
+    # A float's conversion to an integer saturates in the exact arithmetic, and wraps in PyTorch.
+    def model(x):
+        return mlp(x) * (x[:, :5] * 300).to(torch.uint8)
+
+    result = sb.harden(model, x, ON, defences=["exact", "guard"], budget=0.1, search_samples=1)
+    assert result.trials[0].changed.count and not result.recommended
+    assert "rounding" in result.trials[0].problem

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from samebits import torch_private
+from samebits import ambient, torch_private
 from samebits.backends import options as parse
 from samebits.backends.eager import Eager
 from samebits.backends.options import Options, Parser
@@ -94,6 +94,11 @@ class Inductor(Eager):
             self._compiling = None
 
     def forward(self, call: Call) -> Any:
+        # Another thread's eager backend switches the compiler off while it runs.
+        with ambient.LOCK:
+            return self._counted(call)
+
+    def _counted(self, call: Call) -> Any:
         self.calls += 1
         shapes = self._shapes.setdefault(tuple(call.tensors), set())
         if len(shapes) < 2 and call.describe() not in shapes:

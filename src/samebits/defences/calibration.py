@@ -7,10 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from samebits import floats, progress
 from samebits.backends.backend import Backend
+from samebits.defences.arithmetic import VERSIONS
+from samebits.defences.exactness import Exact
 from samebits.defences.examples import Example, plainly, scores_of
 from samebits.defences.serving import require_real
 from samebits.errors import CannotRun, UsageError, brief
@@ -19,7 +22,7 @@ from samebits.files import write_atomically
 from samebits.models.copying import weights_digest
 from samebits.tasks import answers
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SAFETY = 16
 """The distance that the guard allows for, as a multiple of the largest one seen."""
 _MOST_BYTES = 2**16
@@ -35,6 +38,8 @@ class Calibration:
     backends: tuple[str, ...]
     answer: str
     weights: str
+    arithmetic: int | None = 1
+    """The version of the exact model that was the reference, or None for the plain model. Format 1 knew only 1."""
 
     def allowance(self, scores: Tensor) -> Tensor:
         """For each sample, how far its scores may lie from the reference's."""
@@ -47,6 +52,10 @@ class Calibration:
         if missing := next((each.label for each in backends if each.label not in self.backends), None):
             raise UsageError(f"The calibration does not cover {missing}: calibrate again with it.")
 
+    def covers_dtype(self, dtype: torch.dtype) -> bool:
+        spellings = f"dtype={floats.dtype_option(dtype)}", f"dtype={floats.dtype_name(dtype)}"
+        return any(spelling in label for label in self.backends for spelling in spellings)
+
     def save(self, file: str | os.PathLike[str]) -> None:
         write_atomically(Path(file), json.dumps({"samebits_guard": FORMAT_VERSION, **asdict(self)}, indent=1).encode())
 
@@ -56,11 +65,13 @@ class Calibration:
             if Path(file).stat().st_size > _MOST_BYTES:
                 raise ValueError("it is too large")
             stored = json.loads(Path(file).read_bytes())
-            if (version := stored.pop("samebits_guard")) != FORMAT_VERSION:
+            if (version := stored.pop("samebits_guard")) not in (1, FORMAT_VERSION):
                 raise UsageError(f"{file} has format {version!r}, from a newer samebits: upgrade, or calibrate again.")
             found = cls(**stored | {"backends": tuple(stored["backends"])})
             if not (0 < found.distance < math.inf and 0 < found.scale < math.inf):
                 raise ValueError("its distance and scale must be positive numbers")
+            if found.arithmetic not in (None, *VERSIONS):
+                raise ValueError(f"there is no arithmetic of version {found.arithmetic!r}")
         except UsageError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -93,4 +104,5 @@ def calibrate(
     if not scale:
         raise UsageError("Every score is zero, NaN or infinite, which shows no rounding: calibrate on real inputs.")
     labels = tuple(side.backend.label for side in sides)
-    return Calibration(distance, scale, samples, labels, answer.name, weights_digest(model))
+    arithmetic = reference.version if isinstance(reference, Exact) else None
+    return Calibration(distance, scale, samples, labels, answer.name, weights_digest(model), arithmetic)

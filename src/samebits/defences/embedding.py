@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from samebits import trees
+from samebits.defences.sharing import Sharing, shared_view
 from samebits.errors import UsageError
-from samebits.models.copying import Wrapper, inference_view
 from samebits.models.loading import ModelLike, load_model
 
 _DRAWS = 4099
@@ -23,7 +23,7 @@ class _NoisyEmbedding(nn.Module):
         weight, generator = embedding.weight, torch.Generator().manual_seed(seed)
         self.embedding = embedding
         draws = torch.randn(min(_DRAWS, len(weight)), weight.shape[1], generator=generator)
-        self.register_buffer("noise", (draws * scale * float(weight.float().std())).to(weight))
+        self.register_buffer("noise", (draws * scale * float(weight.detach().float().std())).to(weight))
 
     @property
     def weight(self) -> Tensor:
@@ -31,21 +31,20 @@ class _NoisyEmbedding(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         plain: Tensor = self.embedding(tokens)
-        return plain + self.noise[tokens % len(self.noise)]
+        return plain + self.noise[tokens.to(self.noise.device) % len(self.noise)].to(plain)
 
 
-class _NoisyInputs(Wrapper):
+class _NoisyInputs(Sharing):
     noise: Tensor
 
     def __init__(self, model: nn.Module, scale: float, seed: int) -> None:
-        super().__init__()
-        self.model, self.training = model, False
+        super().__init__(model)
         self.register_buffer("noise", torch.randn(_DRAWS, generator=torch.Generator().manual_seed(seed)) * scale)
 
     def _perturb(self, batch: Tensor) -> Tensor:
         if not batch.is_floating_point() or not batch.ndim:
             return batch
-        places = torch.arange(batch[0].numel(), device=self.noise.device) % _DRAWS
+        places = torch.arange(batch.shape[1:].numel(), device=self.noise.device) % _DRAWS
         return batch + self.noise[places].view(batch.shape[1:]).to(batch)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -53,6 +52,8 @@ class _NoisyInputs(Wrapper):
             raise UsageError(
                 "Embedding noise needs a token embedding or a floating-point input: this model has neither."
             )
+        if not torch.compiler.is_compiling():
+            self.follow()
         return self.model(*trees.map_tensors(args, self._perturb), **trees.map_tensors(kwargs, self._perturb))
 
 
@@ -64,12 +65,13 @@ def embedding_noise(model: ModelLike, scale: float = 0.01, seed: int | None = No
     """
     if not 0 < scale < torch.inf:
         raise UsageError(f"A scale of {scale} is out of range: give a number above 0.")
-    module = inference_view(load_model(model).module)
+    source = load_model(model).module
+    module = shared_view(source)
     seed = secrets.randbits(63) if seed is None else seed
     parts = module.named_modules(remove_duplicate=False)
     tables = {name: part for name, part in parts if isinstance(part, nn.Embedding) and name}
     if not tables or getattr(module, "main_input_name", "input_ids") != "input_ids":
-        return _NoisyInputs(module, scale, seed)
+        return _NoisyInputs(source, scale, seed)
     own = getattr(module, "get_input_embeddings", lambda: None)()
     tokens = (own if isinstance(own, nn.Embedding) else max(tables.values(), key=lambda each: len(each.weight))).weight
     # An encoder-decoder model has these weights in three tables, and never calls the first.

@@ -5,62 +5,55 @@ import functools
 import hashlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from samebits import floats, torch_private, trees
-from samebits.defences.arithmetic import VERSION, formulas, kernels
-from samebits.defences.arithmetic.mode import ExactMode, Watch, prepare_tracing
+from samebits.defences.arithmetic import VERSION, VERSIONS, formulas, kernels
+from samebits.defences.arithmetic.mode import ExactMode, prepare_tracing, watched
+from samebits.defences.sharing import Sharing
 from samebits.errors import NotExact, UsageError
-from samebits.models.copying import Wrapper, inference_view
 from samebits.models.loading import ModelLike, load_model
 from samebits.reference.widening import Widening
 
 
-class Exact(Wrapper):
+class Exact(Sharing):
     """The model's attributes are its attributes, and the model's methods, such as `generate`, run exactly too."""
 
-    version = VERSION
+    def __init__(self, model: nn.Module, kernel: str, version: int) -> None:
+        super().__init__(model)
+        self.kernel, self.version = kernel, version
 
-    def __init__(self, model: nn.Module, kernel: str) -> None:
-        super().__init__()
-        self.model, self.kernel, self.training = model, kernel, False
-        self._watched = False
+    def view_of(self, source: nn.Module) -> nn.Module:
+        if any(isinstance(part, torch.jit.ScriptModule) for part in source.modules()):
+            raise NotExact("sb.exact cannot reach inside TorchScript: give the model's plain Python form.")
+        view = super().view_of(source)
+        _recompute_buffers(view)
+        return view
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling() or torch_private.is_exporting():
             prepare_tracing()
-            with torch.no_grad(), ExactMode(self.kernel):
+            with torch.no_grad(), ExactMode(self.kernel, self.version):
                 output = self.model(*args, **kwargs)
             return _canonical(output)
         if in_reference_run():
             return self.model(*args, **kwargs)
-        output = self._run(self.model, *args, **kwargs)
+        output = self._run("__call__", *args, **kwargs)
         if torch.is_grad_enabled() and any(each.requires_grad for each in trees.tensors((args, kwargs)).values()):
             plain = iter(trees.tensors(self.model(*args, **kwargs)).values())
             return trees.map_tensors(output, lambda values: with_slope(values, next(plain)))
         return output
 
-    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if not sys.float_info.min / 2:
             raise NotExact("This thread flushes subnormals to zero: call torch.set_flush_denormal(False).")
-        mode = ExactMode(self.kernel, sampling=getattr(function, "__name__", "") == "generate")
-        if self._watched:
-            with torch.no_grad(), mode:
-                output = function(*args, **kwargs)
-            return _canonical(output, self.kernel)
-        # Watching every operator is slow, and one call shows whether the model has such parts.
-        with torch.no_grad(), Watch(mode) as watch, mode:
-            output = function(*args, **kwargs)
-        if watch.missed:
-            raise NotExact(
-                f"The operator {watch.missed[0]} runs in TorchScript or an extension, where sb.exact cannot reach it: "
-                "give the model's plain Python form."
-            )
-        self._watched = True
+        self.follow()
+        with torch.no_grad(), watched(ExactMode(self.kernel, self.version, sampling=method == "generate")):
+            output = getattr(self.model, method)(*args, **kwargs)
         return _canonical(output, self.kernel)
 
     def __getattr__(self, name: str) -> Any:
@@ -69,13 +62,21 @@ class Exact(Wrapper):
         except AttributeError:
             if name.startswith("_") or name == "model":
                 raise
+        self.follow()
         found = getattr(self.model, name)
         if isinstance(found, nn.Module):
-            return Exact(found, self.kernel)
-        return functools.partial(self._run, found) if inspect.ismethod(found) else found
+            return _Part(found, self.kernel, self.version)
+        return functools.partial(self._run, name) if inspect.ismethod(found) else found
 
     def extra_repr(self) -> str:
         return f"version={self.version}, kernel={self.kernel}"
+
+
+class _Part(Exact):
+    """A submodule of an exact model, which is a view already."""
+
+    def view_of(self, source: nn.Module) -> nn.Module:
+        return source
 
 
 class _Slope(torch.autograd.Function):
@@ -113,21 +114,19 @@ def _canonical(output: Any, kernel: str = "float64") -> Any:
     return output
 
 
-def exact(model: ModelLike, kernel: str = "int16") -> Exact:
+def exact(model: ModelLike, kernel: str = "int16", *, version: int = VERSION) -> Exact:
     """An inference module whose bits depend on no library, thread count, batch, processor, compiler or device.
 
-    It shares the model's weights. `kernel` is `int16` or `float64`, and changes no bit. An operator that the
-    arithmetic does not cover raises `NotExact` when the model reaches it.
+    It shares the model's weights. `kernel` is `int16` or `float64`, and changes no bit. `version` is the arithmetic's:
+    give the one that your stored hashes were made with. An operator that it does not cover raises `NotExact` when
+    the model reaches it.
     """
     if kernel not in kernels.KERNELS:
         raise UsageError(f"There is no kernel {kernel!r}: choose {' or '.join(kernels.KERNELS)}.")
+    if version not in VERSIONS:
+        raise UsageError(f"There is no arithmetic of version {version!r}: choose {' or '.join(map(str, VERSIONS))}.")
     module = load_model(model).module
-    module = module.model if isinstance(module, Exact) else module
-    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        raise NotExact("sb.exact cannot reach inside TorchScript: give the model's plain Python form.")
-    view = inference_view(module)
-    _recompute_buffers(view)
-    return Exact(view, kernel)
+    return Exact(module.source if isinstance(module, Exact) else module, kernel, version)
 
 
 def _recompute_buffers(model: nn.Module) -> None:
@@ -137,7 +136,7 @@ def _recompute_buffers(model: nn.Module) -> None:
             before = {name: each for name, each in part.named_buffers() if each.is_floating_point()}
             for name, buffer in before.items():
                 torch_private.set_buffer(part, name, buffer.clone())
-            with contextlib.suppress(NotExact), torch.no_grad(), ExactMode("float64"):
+            with contextlib.suppress(NotExact), torch.no_grad(), ExactMode("float64", 1):
                 owner._init_weights(part)  # type: ignore[operator]
             for name, buffer in before.items():
                 # Anything more than rounding is the user's own change, and stays.
@@ -150,5 +149,5 @@ def output_hash(output: Any) -> str:
     digest = hashlib.sha256()
     for values in trees.leaves(output).values():
         digest.update(f"{floats.dtype_name(values.dtype)} {tuple(values.shape)}".encode())
-        digest.update(floats.bits(values.detach().cpu().reshape(-1)).contiguous().numpy().data)
+        digest.update(floats.bits(values.detach().cpu().resolve_neg().reshape(-1)).contiguous().numpy().data)
     return digest.hexdigest()

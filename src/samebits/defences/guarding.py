@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +13,17 @@ from torch import Tensor, nn
 from samebits import floats, trees
 from samebits.backends.backend import Backend, BackendLike, parse_backends
 from samebits.comparison.comparing import DEFAULT_BACKENDS
+from samebits.defences.arithmetic import VERSION
 from samebits.defences.calibration import Calibration, calibrate
+from samebits.defences.decoding import Replay
 from samebits.defences.exactness import exact
 from samebits.defences.examples import read_examples
-from samebits.defences.second_opinion import Again, SecondOpinion, replaced
+from samebits.defences.second_opinion import COUNTING, Again, SecondOpinion, replaced
 from samebits.defences.serving import Forward, Serving
 from samebits.errors import TooClose, UsageError
 from samebits.execution.lineup import line_up
-from samebits.models.copying import inference_view
+from samebits.inputs.call import Call
+from samebits.models.copying import inference_view, weights_digest
 from samebits.models.loading import ModelLike, load_model
 from samebits.models.model import Model
 from samebits.tasks import answers
@@ -52,31 +56,70 @@ class Guard(SecondOpinion):
         fallback: str = "exact",
         spot_check: float = SPOT_CHECK,
     ) -> None:
-        super().__init__(inference_view(model), reference_for(model, fallback), serve, spot_check)
+        if fallback == "exact" and calibration.arithmetic is None:
+            raise UsageError("The calibration was made without the exact model: calibrate again with this fallback.")
+        super().__init__(model, serve, spot_check)
         self.calibration, self.fallback, self.counts = calibration, fallback, Counts()
         self._answer = answers.margin_answer(calibration.answer)
+        self._dtype = self._weights_dtype()
+        self._uncalibrated: torch.dtype | None = None
+        self._renew_reference()
+
+    def _renew_reference(self) -> None:
+        self._reference = (reference_for(self.model, self.fallback, self.calibration.arithmetic or VERSION),)
+
+    def _weights_dtype(self) -> torch.dtype | None:
+        return next((weight.dtype for weight in self.model.parameters() if weight.is_floating_point()), None)
+
+    def weights_changed(self) -> None:
+        if weights_digest(self.model) != self.calibration.weights:
+            raise UsageError("The model's weights or buffers changed after it was calibrated: calibrate again.")
+        super().weights_changed()
+        self._renew_reference()
+
+    def converted(self) -> None:
+        super().converted()
+        dtype = self._weights_dtype()
+        # Widening half precision keeps the weights, and only takes rounding away.
+        widened = dtype == torch.float32 and self._dtype != torch.float64
+        if dtype and dtype != self._dtype and not widened and not self.calibration.covers_dtype(dtype):
+            self._uncalibrated = dtype
+
+    def _served(self, call: Call) -> tuple[Any, Call, Replay | None]:
+        self._require_calibrated()
+        return super()._served(call)
+
+    def _require_calibrated(self) -> None:
+        if self._uncalibrated:
+            raise UsageError(
+                f"The guard was cast to {floats.dtype_name(self._uncalibrated)}, which its calibration does not "
+                "cover: cast the model, and calibrate again."
+            )
 
     def save(self, file: str | os.PathLike[str]) -> None:
         """Write the calibration, for `sb.guard(model, calibration=file)`."""
         self.calibration.save(file)
 
     def settle(self, served: trees.Leaves, again: Again) -> trees.Leaves:
+        self._require_calibrated()
         scores = answers.scores(served).detach()
         allowance, margin = self.calibration.allowance(scores), self._answer.margin(served, len(scores))
         assert margin is not None
         # Written so that NaN is close too. A score that overflowed has a wide margin, which means nothing.
         clear = (margin > 2 * allowance) & (scores.reshape(len(scores), -1).amax(1) < torch.inf)
-        close = ~clear.cpu() | bool(self.counts.breaches)
+        breached = bool(self.counts.breaches)
+        close = ~clear.cpu() | breached
         spot = self.chance(len(scores))
         recomputed = (spot | close if self.fallback == "exact" else spot).nonzero()[:, 0]
         truth = again(recomputed) if len(recomputed) else {}
-        if truth and not self.counts.breaches:
+        if truth and not breached:
             self._count_breaches(scores[recomputed].cpu(), answers.scores(truth).cpu(), allowance.cpu()[recomputed])
             if self.counts.breaches:
                 return self.settle(served, again)
-        self.counts.served += len(scores)
-        self.counts.spot_checked += int(spot.sum())
-        self.counts.stepped_in += int(close.sum())
+        with COUNTING:
+            self.counts.served += len(scores)
+            self.counts.spot_checked += int(spot.sum())
+            self.counts.stepped_in += int(close.sum())
         if not close.any():
             return {}
         rows = close.nonzero()[:, 0]
@@ -98,18 +141,20 @@ class Guard(SecondOpinion):
         gaps = floats.distance(served, truth).reshape(len(truth), -1).amax(1)
         # Exact products turn an infinite input into NaN, which says nothing about the backend.
         defined = ~truth.isnan().reshape(len(truth), -1).any(1)
-        self.counts.breaches = int(((gaps > allowance) & defined).sum())
-        if self.counts.breaches:
+        if breaches := int(((gaps > allowance) & defined).sum()):
+            with COUNTING:
+                self.counts.breaches += breaches
             _log.warning(
                 "The backend left its calibrated distance (%.3g): every sample now gets the fallback.", gaps.max()
             )
 
 
-def reference_for(model: nn.Module, fallback: str) -> nn.Module:
+def reference_for(model: nn.Module, fallback: str, version: int = VERSION) -> nn.Module:
     if fallback != "exact":
         return inference_view(model)
     # For a very small model, compiling the native kernel would take longer than it could ever save.
-    return exact(model, "float64" if sum(map(torch.numel, model.parameters())) < _SMALL else "int16")
+    kernel = "float64" if sum(map(torch.numel, model.parameters())) < _SMALL else "int16"
+    return exact(model, kernel, version=version)
 
 
 def guard(
@@ -135,8 +180,6 @@ def guard(
     if (inputs is None) == (calibration is None):
         raise UsageError("The guard takes inputs to calibrate on, or a saved calibration: give one of the two.")
     loaded, served = load_model(model), [] if serve is None else [Backend.parse(serve)]
-    if any(part.training for part in loaded.module.modules()):
-        loaded = replace(loaded, module=inference_view(loaded.module))
     if (loaded.text and loaded.text.kind == "embedding") or (loaded.answer == "neighbours" and answer == "auto"):
         raise UsageError("An embedding has no margin to guard: use sb.exact.")
     if calibration is None:
@@ -156,6 +199,8 @@ def guard(
 def _calibrated(
     model: Model, backends: list[Backend], inputs: object, limit: int | None, answer: answers.Answer, fallback: str
 ) -> Calibration:
+    # Calibrating runs the model, which must not write to the caller's buffers.
+    model = replace(model, module=inference_view(model.module))
     with line_up(model, backends, at_least=1) as lineup:
         first = next(examples := read_examples(lineup, inputs, limit, _STEPS))
         lineup.check_input(first.call.take(slice(1)) if first.call.rows else first.call)

@@ -50,7 +50,7 @@ _KEYS: "weakref.WeakValueDictionary[int, _Key]" = weakref.WeakValueDictionary()
 # As an operator, it is one step that torch.compile neither breaks the graph at nor looks into.
 @torch.library.custom_op("samebits::keyed_noise", mutates_args=())
 def _noise(batch: Tensor, handle: int, ulps: int) -> Tensor:
-    samples = batch.detach().cpu().float().contiguous()
+    samples = batch.detach().cpu().resolve_neg().float().contiguous()
     steps = np.empty((len(samples), samples[0].numel()), np.float32)
     for row, sample in zip(steps, samples.numpy(), strict=True):
         words = np.frombuffer(_KEYS[handle].stream(sample.astype("<f4").tobytes(), 4 * sample.size), "<u4")
@@ -70,7 +70,7 @@ class KeyedNoise(Wrapper):
 
     def perturb(self, batch: Tensor) -> Tensor:
         """The noisy batch, for a backend outside PyTorch. Samples lie on the first axis."""
-        if not _takes_noise(batch):
+        if not (_takes_noise(batch) and batch.numel()):
             return batch
         if floats.epsilon(batch.dtype) > floats.epsilon(torch.float32):
             raise UsageError(f"Keyed noise would be rounded away in {batch.dtype}: give float32 inputs.")
@@ -87,7 +87,7 @@ class KeyedNoise(Wrapper):
 
 
 def _takes_noise(values: Tensor) -> bool:
-    return values.is_floating_point() and values.ndim > 0 and values.numel() > 0
+    return values.is_floating_point() and values.ndim > 0
 
 
 def keyed_noise(model: ModelLike, key: KeyLike = None, ulps: int = 1000) -> KeyedNoise:

@@ -2,21 +2,24 @@
 
 import itertools
 import random
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from samebits import torch_private, trees
+from samebits import ambient, torch_private, trees
 from samebits.defences.arithmetic.sealing import sealed
 from samebits.defences.decoding import Replay, Replays, cache_in, generate_through, unencoded
 from samebits.defences.exactness import in_reference_run, with_slope
 from samebits.defences.serving import Forward, Serving
+from samebits.defences.sharing import Sharing
+from samebits.defences.stamp import ValueStamp
 from samebits.errors import CannotRun, UsageError
 from samebits.inputs.call import Call
-from samebits.models.copying import Wrapper
 from samebits.models.model import main_device
 from samebits.tasks import answers
 
@@ -26,17 +29,28 @@ _LIVE: "weakref.WeakValueDictionary[int, SecondOpinion]" = weakref.WeakValueDict
 _SERIAL = itertools.count()
 # Nobody may predict which samples are checked, and the caller's random state stays as it is.
 _CHANCE = random.SystemRandom()
+COUNTING = threading.Lock()
+"""Held while a defence adds to its counts."""
 
 
-class SecondOpinion(Wrapper):
-    def __init__(self, model: nn.Module, reference: Callable[..., Any], serve: Forward | None, share: float) -> None:
-        """Without `serve`, the model runs as part of this module, on whatever backend runs that."""
-        super().__init__()
+class SecondOpinion(Sharing):
+    stamp = ValueStamp
+    _reference: tuple[Callable[..., Any]]
+    """In a tuple it is no submodule, so a backend that casts this module leaves the reference's precision alone."""
+
+    def __init__(self, model: nn.Module, serve: Forward | None, share: float, *others: Forward) -> None:
+        """Without `serve`, the model runs as part of this module, on whatever backend runs that.
+
+        `others` are any more backends that hold a copy of the weights.
+        """
         if not 0 <= share <= 1:
             raise UsageError(f"A share of {share} is out of range: give a number from 0 to 1.")
-        self.model, self.training, self.share = model, False, share
-        # In a tuple it is no submodule, so a backend that casts this module leaves the reference's precision alone.
-        self._reference, self._serve, self._replays = (reference,), serve, Replays()
+        super().__init__(model)
+        self.share, self._serve, self._replays = share, serve, Replays()
+        self._forwards = others if serve is None else (serve, *others)
+        self._servings = [forward for forward in self._forwards if isinstance(forward, Serving)]
+        for serving in self._servings:
+            serving.load(self.model)
         self._enrol()
 
     def _enrol(self) -> None:
@@ -44,15 +58,36 @@ class SecondOpinion(Wrapper):
         _LIVE[self._handle] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         self._enrol()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SecondOpinion":
-        """The reference follows this module to another device, and keeps its precision."""
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+    def weights_changed(self) -> None:
+        self._replays = Replays()
+        for serving in self._servings:
+            serving.load(self.model)
+
+    def converted(self) -> None:
+        """A backend with a precision of its own keeps the weights from before the cast."""
+        for serving in self._servings:
+            if "dtype" not in serving.backend.options:
+                serving.load(self.model)
         if isinstance(reference := self._reference[0], nn.Module):
             reference.to(main_device(self.model))
-        return self
+
+    @contextmanager
+    def _turn(self, call: Call) -> Iterator[None]:
+        """Run a call on the present weights, as it was validated, whatever the caller and other threads have set."""
+        device, grad = main_device(self.model).type, torch.is_grad_enabled() and _wants_gradient(call.tensors.values())
+        with (
+            ambient.LOCK if self._servings else nullcontext(),
+            torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext(),
+            torch.set_grad_enabled(grad),
+        ):
+            self.follow()
+            # Before the model runs, since it may write to its buffers.
+            for serving in self._servings:
+                serving.open(call)
+            yield
 
     def settle(self, served: trees.Leaves, again: Again) -> trees.Leaves:
         """The outputs to give, by path. Those that are left out stay as served."""
@@ -62,17 +97,22 @@ class SecondOpinion(Wrapper):
         return torch.tensor([_CHANCE.random() < self.share for _ in range(samples)])
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and torch_private.jit_is_tracing()):
+        if torch_private.is_exporting() or (not torch.compiler.is_compiling() and torch_private.jit_is_tracing()):
             raise UsageError("This defence decides while it runs and cannot be exported: give it serve= instead.")
         if torch.compiler.is_dynamo_compiling():
             if self._serve is not None or cache_in(kwargs) or hasattr(self.model, "generation_config"):
                 return self._uncompiled(args, kwargs)
             kept = [each.clone() if isinstance(each, Tensor) else each for each in args]
-            return _settle_in_graph(self._handle, self.model(*args, **kwargs), kept, kwargs)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and _wants_gradient([*args, *kwargs.values()])):
+                output = self.model(*args, **kwargs)
+            return _settle_in_graph(self._handle, output, kept, kwargs)
         return self.model(*args, **kwargs) if in_reference_run() else self._checked(args, kwargs)
 
     def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._settled(*self._served(Call(args, kwargs)))
+        call = Call(args, kwargs)
+        with self._turn(call):
+            # An empty batch has no answer to check, and not every backend takes one.
+            return call.on(self.model) if call.rows == 0 else self._settled(*self._served(call))
 
     _uncompiled = torch.compiler.disable(_checked)
 
@@ -101,6 +141,8 @@ class SecondOpinion(Wrapper):
 
     def _settled(self, output: Any, call: Call, replay: Replay | None) -> Any:
         served = {"logits": output["logits"]} if replay else trees.leaves(output)
+        if not answers.scores(served).numel():
+            return output
         changed = self.settle(served, self._again(served, call, replay))
         changed = {path: with_slope(values, served[path]) for path, values in changed.items()}
         if replay is None:
@@ -135,7 +177,12 @@ class SecondOpinion(Wrapper):
 
         if isinstance(self._serve, Serving) and not self._serve.backend.runner.keeps_cache:
             kwargs["use_cache"] = False
-        return generate_through(self.model, forward, check, Call(args, kwargs), elsewhere=self._serve is not None)
+        with self._turn(call := Call(args, kwargs)):
+            return generate_through(self.model, forward, check, call, elsewhere=self._serve is not None)
+
+
+def _wants_gradient(arguments: Iterable[Any]) -> bool:
+    return any(isinstance(argument, Tensor) and argument.requires_grad for argument in arguments)
 
 
 def replaced(served: trees.Leaves, rows: Tensor, others: trees.Leaves) -> trees.Leaves:
@@ -155,6 +202,10 @@ def replaced(served: trees.Leaves, rows: Tensor, others: trees.Leaves) -> trees.
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _settle_in_graph(handle: int, output: Any, args: Any, kwargs: Any) -> Any:
     def settle(output: Any, args: Any, kwargs: Any) -> Any:
-        return _LIVE[handle]._settled(output, Call(args, kwargs), None)
+        defence, call = _LIVE[handle], Call(args, kwargs)
+        model = defence.model
+        with defence._turn(call):
+            # The graph has run the model as it was before any change to its layers.
+            return defence._settled(output if defence.model is model else call.copy().on(defence.model), call, None)
 
     return sealed(f"settle {handle}", settle, lambda output, *_: output, (output, args, kwargs), {})

@@ -1,16 +1,16 @@
 """The supervisor (section 4.4 of the backdoor paper): check served answers against the validated configuration."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from samebits import trees
 from samebits.backends.backend import BackendLike
-from samebits.defences.second_opinion import Again, SecondOpinion, replaced
+from samebits.defences.second_opinion import COUNTING, Again, SecondOpinion, replaced
 from samebits.defences.serving import Forward, Serving
+from samebits.errors import UsageError
 from samebits.inputs.call import Call
-from samebits.models.copying import inference_view
 from samebits.models.loading import ModelLike, load_model
 from samebits.tasks import answers
 from samebits.tasks.answers import AnswerLike
@@ -35,19 +35,30 @@ class Supervisor(SecondOpinion):
     def __init__(
         self, model: nn.Module, validated: Forward, serve: Forward | None, share: float, answer: AnswerLike
     ) -> None:
-        super().__init__(inference_view(model), _Keywords(validated), serve, share)
+        super().__init__(model, serve, share, validated)
+        self._reference = (_Keywords(validated),)
         self.counts, self._answer = Checks(), answers.margin_answer(answer)
+
+    def weights_changed(self) -> None:
+        if not all(isinstance(forward, Serving) and not forward.is_foreign for forward in self._forwards):
+            raise UsageError(
+                "The model's weights changed, and a backend runs your own file or function, which may hold the old "
+                "ones: update it, and make the supervisor again."
+            )
+        super().weights_changed()
 
     def settle(self, served: trees.Leaves, again: Again) -> trees.Leaves:
         samples = len(answers.scores(served))
         rows = self.chance(samples).nonzero()[:, 0]
-        self.counts.served += samples
+        with COUNTING:
+            self.counts.served += samples
         if not len(rows):
             return {}
         truth = again(rows)
         given, right = self._answer.of(served, dict, samples)[rows].cpu(), self._answer.of(truth, dict, len(rows)).cpu()
-        self.counts.checked += len(rows)
-        self.counts.corrected += int((given != right).any(1).sum())
+        with COUNTING:
+            self.counts.checked += len(rows)
+            self.counts.corrected += int((given != right).any(1).sum())
         return replaced(served, rows, truth)
 
 
@@ -61,7 +72,6 @@ def supervisor(
 ) -> Supervisor:
     """A module that gives the validated backend's outputs for a random `share` of its samples."""
     loaded = load_model(model)
-    loaded = replace(loaded, module=inference_view(loaded.module))
     return Supervisor(
         loaded.module, Serving(loaded, validated), None if serve is None else Serving(loaded, serve), share, answer
     )

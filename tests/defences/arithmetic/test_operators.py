@@ -70,12 +70,12 @@ GOLDEN = "90e799785134de4a050e2ae235dc2e0021d3abea8a688d713840dcb593938e0a"
 
 
 def test_version_1_has_these_bits_for_ever(x):
-    exact = sb.exact(everything)
+    exact = sb.exact(everything, version=1)
     assert (exact.version, sb.output_hash(exact(x))) == (1, GOLDEN)
 
 
 def test_the_compiler_changes_no_bit(x):
-    assert sb.output_hash(torch.compile(sb.exact(everything), fullgraph=True)(x)) == GOLDEN
+    assert sb.output_hash(torch.compile(sb.exact(everything, version=1), fullgraph=True)(x)) == GOLDEN
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_the_compiler_keeps_a_round_trip_through_half_precision():
 def test_cuda_changes_no_bit(x):
     with torch.device("cuda"), pytest.MonkeyPatch.context() as patch:
         patch.setitem(globals(), "MASK", MASK.cuda())
-        assert sb.output_hash(sb.exact(everything)(x.cuda())) == GOLDEN
+        assert sb.output_hash(sb.exact(everything, version=1)(x.cuda())) == GOLDEN
 
 
 @torch.library.custom_op("samebits_tests::add", mutates_args=())
@@ -144,3 +144,34 @@ def test_torchscript_is_refused(x):
         sb.exact(lambda x: traced(x))(x)
     with pytest.raises(sb.NotExact, match="TorchScript"):
         sb.exact(torch.jit.trace(nn.Linear(6, 6), x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_refused_on_a_later_call_too(x):
+    scripted = torch.jit.script(nn.Tanh())
+    exact = sb.exact(lambda x, run=scripted.forward: x if len(x) > 1 else run(x))
+    exact(x)
+    with pytest.raises(sb.NotExact, match="tanh runs in TorchScript"):
+        exact(x[:1])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 1j,
+        lambda x: x.to(torch.complex64).sum(),
+        lambda x: x.to(torch.complex64).cumsum(0),
+        lambda x: (x * 1.7e9).sin(),
+        lambda x: F.linear(x, x[0, 0], x[0, 0, 0, :1]),
+        lambda x, sparse=MASK.float().to_sparse(): sparse @ x[0, 0],  # noqa: B008
+    ],
+)
+def test_what_a_rule_cannot_compute_is_refused(function, x):
+    function(x)
+    with pytest.raises(sb.NotExact):
+        sb.exact(function)(x)
+
+
+def test_a_model_that_the_user_compiled_keeps_its_bits(mlp):
+    exact, x = sb.exact(torch.compile(mlp)), torch.randn(3, 64)
+    assert all(torch.equal(exact(x), sb.exact(mlp)(x)) for _ in range(2))

@@ -1,5 +1,6 @@
 """Send PyTorch's matrix products to a library."""
 
+import functools
 from collections import Counter
 from typing import Any
 
@@ -8,13 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.backends.blas.library import DTYPES, Library
-from samebits.torch_private import OperatorMode, OpOverload
+from samebits.torch_private import OperatorMode, OpOverload, composite_kernel
 
 aten = torch.ops.aten
 _PLAIN = {aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default}
 _ADDING = {aten.addmm.default, aten.baddbmm.default, aten.addmv.default}
 # Most operators only pass through, and hashing one costs more than its id.
 _WATCHED = {id(each) for each in (*_PLAIN, *_ADDING, aten.convolution.default, aten.mkldnn_rnn_layer.default)}
+_composite_kernel = functools.cache(composite_kernel)
 
 
 class Routing(OperatorMode):
@@ -27,12 +29,18 @@ class Routing(OperatorMode):
 
     def dispatch(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if id(func) not in _WATCHED:
+            # In inference mode an operator such as linear arrives whole, with its products hidden inside.
+            if (torch.is_inference_mode_enabled() or _begins_with_inference_tensor(args)) and (
+                kernel := _composite_kernel(func)
+            ):
+                with self:
+                    return kernel(*args, **kwargs)
             return func(*args, **kwargs)
         if func in _PLAIN or func in _ADDING:
             first, second = args[-2:]
             if first.shape[-1] == second.shape[max(0, second.ndim - 2)] and _routable(*args):
                 return self._product(first, second, args[0] if func in _ADDING else None, **kwargs)
-            self.left["products"] += 1
+            self.left["products"] += bool(first.numel() and second.numel())
         elif func is aten.convolution.default:
             if self._convolutions and args[0].ndim in (3, 4) and not args[6] and _routable(*args[:2]):
                 return self._convolution(*args)
@@ -49,7 +57,8 @@ class Routing(OperatorMode):
             result.copy_(bias)
         else:
             beta = 0
-        left, right = first.to(self._library.device), second.to(self._library.device)
+        # The library reads memory, which holds the opposite values for a lazily negated view.
+        left, right = (operand.resolve_neg().to(self._library.device) for operand in (first, second))
         if second.ndim == 1:
             matrices = [(left.reshape(-1, len(right)), right[:, None], result.view(-1, 1))]
         else:
@@ -75,6 +84,10 @@ class Routing(OperatorMode):
             patches = functional.unfold(image, weight.shape[2:], dilation, padding, stride)
             outputs.append(self._product(filters, patches.view(groups, filters.shape[2], -1), offsets))
         return torch.stack(outputs).view(len(images), len(weight), *size)
+
+
+def _begins_with_inference_tensor(args: tuple[Any, ...]) -> bool:
+    return bool(args) and isinstance(args[0], Tensor) and args[0].is_inference()
 
 
 def _routable(*operands: Tensor) -> bool:

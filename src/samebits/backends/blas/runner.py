@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from samebits.backends.blas.routing import Routing
 from samebits.backends.eager import Eager
 from samebits.backends.options import Options, Parser
 from samebits.backends.runner import Evidence
+from samebits.inputs.call import Call
 
 
 class Blas(Eager):
@@ -31,6 +32,8 @@ class Blas(Eager):
         super().__init__(module, options, dtype)
         self._library = self.load()
         self._routing = Routing(self._library, options.get("convs", False))
+        self._bypassed: int | None = None
+        """The first call whose products all stayed on PyTorch's own kernels."""
         # Switching attention's kernels costs as much as a small model's whole forward pass.
         plain = all(type(part).__module__.startswith("torch.nn.") for part in module.modules())
         self._may_attend = not plain or any(isinstance(part, nn.MultiheadAttention) for part in module.modules())
@@ -48,8 +51,15 @@ class Blas(Eager):
         ):
             yield
 
+    def forward(self, call: Call) -> Any:
+        served, left = self._routing.served, self._routing.left["products"]
+        output = super().forward(call)
+        if self._routing.served == served and self._routing.left["products"] > left:
+            self._bypassed = self._bypassed or self.calls
+        return output
+
     def evidence(self) -> Evidence:
-        plain, served, left = super().evidence(), self._routing.served, self._routing.left
+        plain, served, left = super().evidence(), self._routing.served, +self._routing.left
         details = plain.details | {"file": self._library.file, "torch": str(torch.__version__)}
         if left:
             details["left to PyTorch"] = ", ".join(f"{count} {kind}" for kind, count in left.items())
@@ -58,6 +68,8 @@ class Blas(Eager):
         if not served:
             remedy = "add convs=on" if left["convolutions"] else "it takes float32 and float64 matrix products only"
             fallback = f"the library received no call: {remedy}."
+        elif self._bypassed:
+            fallback = f"call {self._bypassed} did not reach the library: it takes float32 and float64 products only."
         elif kernel not in self._library.version:
             fallback = f"{self._library.version} has no {self.options['isa']} kernels: drop isa=."
         with self.settings(), self._library.using_threads(self.options.get("threads")):

@@ -15,6 +15,7 @@ from samebits.defences.arithmetic import PRODUCT_FLOOR
 Number = Any
 Formula = Callable[[Number], Number]
 
+LARGEST_ANGLE = 2.0**29
 _EXP = tuple(1 / math.factorial(power) for power in range(6, -1, -1))
 _SINE = tuple(1 / (power * (power + 1)) for power in range(14, 0, -2))
 _LOG = tuple(2 / power for power in range(13, 0, -2))
@@ -152,7 +153,7 @@ def _sine(x: Number, shift: float) -> Number:
     for place in range(1, len(_SINE)):
         total = 1 - square * _SINE[place] * total
     value = choose(nearest(turns * 0.5) * 2 == turns, rest, -rest) * total
-    return choose(abs(x) <= 2.0**29, value, math.nan)
+    return choose(abs(x) <= LARGEST_ANGLE, value, math.nan)
 
 
 def sin(x: Number) -> Number:

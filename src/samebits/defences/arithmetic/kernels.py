@@ -3,28 +3,48 @@
 import math
 from contextvars import ContextVar
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from samebits import torch_private
-from samebits.defences.arithmetic import MOST_PRODUCTS, MOST_TERMS, PRODUCT_FLOOR, formulas, native, portable
+from samebits.defences.arithmetic import (
+    LEAST_OVERLAP,
+    MOST_PRODUCTS,
+    MOST_TERMS,
+    PRODUCT_FLOOR,
+    VERSION,
+    formulas,
+    native,
+    portable,
+)
 from samebits.defences.arithmetic.shapes import Axes
 from samebits.errors import NotExact
 
 KERNELS = ("int16", "float64")
-chosen: ContextVar[str] = ContextVar("kernel", default=KERNELS[0])
 _PLAIN_AXES = Axes()
+
+
+class Arithmetic(NamedTuple):
+    kernel: str = KERNELS[0]
+    version: int = VERSION
+
+
+chosen: ContextVar[Arithmetic] = ContextVar("arithmetic", default=Arithmetic())  # noqa: B039
 
 
 def _kernel(*operands: Tensor) -> ModuleType:
     """The native loops read memory directly, so they would bypass a tracer or a BLAS backend that watches operators."""
-    plain = chosen.get() == "int16" and not torch_private.jit_is_tracing()
+    plain = chosen.get().kernel == "int16" and not torch_private.jit_is_tracing()
     plain = plain and all(getattr(each, "bystander", False) for each in torch_private.operator_modes())
-    for each in operands:
-        if each.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-            raise NotExact(f"it has float32's precision at most, and got {each.dtype}")
-        plain = plain and each.is_cpu and type(each) in (Tensor, nn.Parameter)
+    for operand in operands:
+        if operand.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise NotExact(f"it has float32's precision at most, and got {operand.dtype}")
+        if operand.layout != torch.strided or operand.is_nested:
+            raise NotExact("it takes dense tensors, and got a sparse or nested one")
+        # The memory of a lazily negated view holds the opposite values.
+        plain = plain and operand.is_cpu and type(operand) in (Tensor, nn.Parameter) and not operand.is_neg()
     return native if plain else portable
 
 
@@ -55,7 +75,12 @@ def pairwise(left: Tensor, right: Tensor) -> Tensor:
 
 
 def product(
-    left: Tensor, right: Tensor, bias: Tensor | None = None, axes: Axes = _PLAIN_AXES, floor: float = PRODUCT_FLOOR
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None = None,
+    axes: Axes = _PLAIN_AXES,
+    floor: float = PRODUCT_FLOOR,
+    least_overlap: int = LEAST_OVERLAP,
 ) -> Tensor:
     """Each row of `left` with each row of `right`, as float32. `bias` has one value for each row of `right`.
 
@@ -70,4 +95,6 @@ def product(
     if not (left.numel() and right.numel()):
         empty = left.new_zeros(axes.result(left.shape, right.shape), dtype=torch.float32)
         return empty.permute(axes.order) if axes.order else empty if bias is None else empty + bias
-    return _kernel(left, right).product(left, right, bias, axes, floor)  # type: ignore[no-any-return]
+    kernel = _kernel(left, right) if bias is None else _kernel(left, right, bias)
+    least_overlap = least_overlap if chosen.get().version > 1 else 0
+    return kernel.product(left, right, bias, axes, floor, least_overlap)  # type: ignore[no-any-return]

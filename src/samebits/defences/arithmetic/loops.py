@@ -13,7 +13,7 @@ import numpy as np
 from numba import carray
 from numba.extending import overload, register_jitable
 
-from samebits.defences.arithmetic import DIGIT_BITS, PRODUCT_BITS, SUM_BITS, SUM_FLOOR, formulas
+from samebits.defences.arithmetic import DIGIT_BITS, PRODUCT_BITS, PRODUCT_FLOOR, SUM_BITS, SUM_FLOOR, formulas
 from samebits.defences.arithmetic.tile import LANES, ROWS, multiply_tile, pointer
 
 Array = Any
@@ -25,6 +25,11 @@ _inlined: Callable[[Any], Any] = register_jitable(forceinline=True, **_OPTIONS)
 _HALF_DIGIT = 2 ** (DIGIT_BITS - 1)
 _BLOCK = 127
 """Pairs of terms whose cross products still fit in an int32."""
+_PLANES = 4
+"""A row is cut into its low digits, its high digits, their sums, and its magnitudes without the low digit."""
+_GLANCE = 32
+"""Pairs of terms after which an overlap is looked at. Most are large enough after the first few."""
+_LEAST_UNIT = PRODUCT_FLOOR * 2.0**-PRODUCT_BITS
 _GROUP = 8 * ROWS
 _PACKED = 2**20
 """Elements of the narrow operand that are packed at once."""
@@ -83,6 +88,14 @@ def totals(part: int, parts: int, job: Any) -> None:
         sums[row] = _total(_floats(address, row * terms, terms))
 
 
+@_jitted
+def _summed(values: Array, others: Array, products: Array) -> Any:
+    """The total of two rows' float32 products, which are written to `products` on the way."""
+    for place in range(len(products)):
+        products[place] = values[place] * others[place]
+    return _total(products)
+
+
 def pairwise(part: int, parts: int, job: Any) -> None:
     left, right, count, height, width, terms, out = job
     products = np.empty(terms, np.float32)
@@ -91,9 +104,7 @@ def pairwise(part: int, parts: int, job: Any) -> None:
         values, results = _floats(left, row * terms, terms), _floats(out, row * width, width)
         for column in range(width):
             others = _floats(right, (row // height * width + column) * terms, terms)
-            for place in range(terms):
-                products[place] = values[place] * others[place]
-            results[column] = _total(products)
+            results[column] = _summed(values, others, products)
 
 
 def applying(formula: formulas.Formula) -> Loop:
@@ -138,9 +149,14 @@ def _integer(value: Any, scale: Any) -> Any:
     return np.int32(np.rint(value * scale))
 
 
+@_inlined
+def _magnitude(integer: Any) -> Any:
+    return np.int32(abs(integer)) >> DIGIT_BITS
+
+
 @_jitted
 def _cut(row: Array, floor: float, address: int, stride: int) -> Any:
-    """Write a row's low digits, high digits and their sums as int16, `stride` bytes apart. Returns its unit."""
+    """Write a row's planes as int16, `stride` bytes apart. Returns its unit."""
     unit = _unit(row, PRODUCT_BITS, floor)
     if not math.isnan(unit):
         scale = np.float32(1 / unit)
@@ -149,11 +165,12 @@ def _cut(row: Array, floor: float, address: int, stride: int) -> Any:
             carray(pointer(address + stride), len(row), np.int16),
         )
         both = carray(pointer(address + 2 * stride), len(row), np.int16)
+        sizes = carray(pointer(address + 3 * stride), len(row), np.int16)
         for place in range(len(row)):
             whole = _integer(row[place], scale)
             high = np.int32(whole + _HALF_DIGIT) >> DIGIT_BITS
             low = whole - (high << DIGIT_BITS)
-            lows[place], highs[place], both[place] = low, high, low + high
+            lows[place], highs[place], both[place], sizes[place] = low, high, low + high, _magnitude(whole)
     return unit
 
 
@@ -162,10 +179,29 @@ def _bias(address: int, index: int) -> Any:
     return np.float64(_floats(address, index, 1)[0]) if address else 0.0
 
 
+@_inlined
+def _above_floor(unit: Any, other: Any) -> Any:
+    """False for a row of zeros, and for one that is not finite."""
+    return unit > _LEAST_UNIT and other > _LEAST_UNIT
+
+
+@_inlined
+def _overlaps(values: Array, scale: Any, integers: Array, least: int) -> bool:
+    overlap = np.int64(0)
+    for start in range(0, len(values), 2 * _GLANCE):
+        if overlap >= least:
+            break
+        some, others = values[start : start + 2 * _GLANCE], integers[start : start + 2 * _GLANCE]
+        for place in range(len(some)):
+            overlap += np.int32(_magnitude(_integer(some[place], scale)) * _magnitude(others[place]))
+    return bool(overlap >= least)
+
+
 @_jitted
 def _dots(job: Any, entry: int, first: int, stop: int, scratch: Array, integers: Array) -> None:
-    wide, narrow, (out, entries, row_places, column_places), biases, floors = job
-    spare, units = np.int64(scratch.ctypes.data), np.empty(len(integers))
+    wide, narrow, (out, entries, row_places, column_places), biases, floors, least_overlap = job
+    spare, other_spare = np.int64(scratch[0].ctypes.data), np.int64(scratch[1].ctypes.data)
+    units = np.empty(len(integers))
     for column in range(len(integers)):
         values = _fetch(narrow, entry, column, spare)
         units[column] = _unit(values, PRODUCT_BITS, floors[1])
@@ -180,7 +216,10 @@ def _dots(job: Any, entry: int, first: int, stop: int, scratch: Array, integers:
             total = np.int64(0)
             for place in range(0 if math.isnan(unit) else len(values)):
                 total += np.int64(_integer(values[place], scale)) * np.int64(integers[column, place])
-            value = total * unit * units[column] + (row_bias + _bias(biases[1], entry * len(integers) + column))
+            value = total * unit * units[column]
+            if _above_floor(unit, units[column]) and not _overlaps(values, scale, integers[column], least_overlap):
+                value = _summed(values, _fetch(narrow, entry, column, other_spare), scratch[2])
+            value += row_bias + _bias(biases[1], entry * len(integers) + column)
             _floats(out, entries[entry] + row_places[row] + column_places[column], 1)[0] = value
 
 
@@ -196,10 +235,10 @@ def _strip(rows: int, tiles: int, panel: int, pairs: int, sums: int, out: int) -
             at = digit * pairs + first
             for tile in range(tiles):
                 source, target = (
-                    rows + 4 * (at + tile * ROWS * 3 * pairs),
+                    rows + 4 * (at + tile * ROWS * _PLANES * pairs),
                     sums + 4 * (digit * size + tile * ROWS * LANES),
                 )
-                multiply_tile(source, 3 * pairs, panel + 4 * LANES * at, stop - first, target)
+                multiply_tile(source, _PLANES * pairs, panel + 4 * LANES * at, stop - first, target)
         for place in range(size):
             low, high = np.int64(digits[0, place]), np.int64(digits[1, place])
             cross = np.int64(np.int32(digits[2, place] - low - high))
@@ -207,53 +246,101 @@ def _strip(rows: int, tiles: int, panel: int, pairs: int, sums: int, out: int) -
 
 
 @_jitted
+def _strip_overlaps(rows: int, tiles: int, panel: int, pairs: int, sums: int, out: int, least: int) -> bool:
+    """Add to `out` the overlaps of `tiles` tiles of rows with one panel, up to `least`. True if all reach it."""
+    size, reached = ROWS * LANES, True
+    more = carray(pointer(sums), size, np.int32)
+    for tile in range(tiles):
+        overlaps, smallest = carray(pointer(out + 4 * tile * size), size, np.int32), np.int32(0)
+        for first in range(0, pairs, _GLANCE):
+            at = (_PLANES - 1) * pairs + first
+            source = rows + 4 * (at + tile * ROWS * _PLANES * pairs)
+            multiply_tile(source, _PLANES * pairs, panel + 4 * LANES * at, min(_GLANCE, pairs - first), sums)
+            smallest = np.int32(least)
+            for place in range(size):
+                overlaps[place] = min(np.int32(overlaps[place] + more[place]), np.int32(least))
+                smallest = min(smallest, overlaps[place])
+            if smallest >= least:
+                break
+        reached = reached and bool(smallest >= least)
+    return reached
+
+
+@_jitted
+def _sum_lanes(
+    job: Any, entry: int, row: int, unit: Any, first: int, units: Array, overlaps: Array, scratch: Array
+) -> None:
+    """Write a row's products again, as sums, with those columns from `first` on that it overlaps too little."""
+    wide, narrow, (out, entries, row_places, column_places), biases, _, least_overlap = job
+    values, fetched = _floats(np.int64(scratch[0].ctypes.data), 0, 0), False
+    for lane in range(len(units)):
+        if overlaps[lane] < least_overlap and _above_floor(unit, units[lane]):
+            if not fetched:
+                values, fetched = _fetch(wide, entry, row, np.int64(scratch[0].ctypes.data)), True
+            column = first + lane
+            value = _summed(values, _fetch(narrow, entry, column, np.int64(scratch[1].ctypes.data)), scratch[2])
+            bias = _bias(biases[0], entry * len(row_places) + row)
+            bias += _bias(biases[1], entry * len(column_places) + column)
+            _floats(out, entries[entry] + row_places[row] + column_places[column], 1)[0] = value + bias
+
+
+@_jitted
 def _tiles(job: Any, entry: int, first: int, stop: int, scratch: Array, group: Array, panels: Array) -> None:
-    wide, narrow, (out, entries, row_places, column_places), biases, floors = job
-    pairs, width, most = group.shape[1] // 3, len(column_places), len(panels) * LANES
+    wide, narrow, (out, entries, row_places, column_places), biases, floors, least_overlap = job
+    pairs, width, most = group.shape[1] // _PLANES, len(column_places), len(panels) * LANES
     row_units, column_units, column_biases = np.empty(_GROUP), np.empty(most), np.empty(most)
     sums, totals = np.empty((3, _GROUP, LANES), np.int32), np.empty((_GROUP, LANES), np.int64)
+    overlaps = np.empty((_GROUP, LANES), np.int32)
     spare, digits = np.int64(scratch.ctypes.data), np.int64(group.ctypes.data)
     for left in range(0, width, most):
         columns = min(most, width - left)
         for column in range(columns):
             values = _fetch(narrow, entry, left + column, spare)
-            column_units[column] = _cut(values, floors[1], digits + 12 * pairs * (column % LANES), 4 * pairs)
+            column_units[column] = _cut(values, floors[1], digits + 4 * _PLANES * pairs * (column % LANES), 4 * pairs)
             column_biases[column] = _bias(biases[1], entry * width + left + column)
             if column % LANES == LANES - 1 or column == columns - 1:
                 panel = panels[column // LANES]
-                for place in range(3 * pairs):
+                for place in range(_PLANES * pairs):
                     for lane in range(LANES):
                         panel[place, lane] = group[lane, place]
         for top in range(first, stop, _GROUP):
             rows = min(_GROUP, stop - top)
             for row in range(rows):
                 values = _fetch(wide, entry, top + row, spare)
-                row_units[row] = _cut(values, floors[0], digits + 12 * pairs * row, 4 * pairs)
+                row_units[row] = _cut(values, floors[0], digits + 4 * _PLANES * pairs * row, 4 * pairs)
             for start in range(0, columns, LANES):
-                packed = np.int64(panels.ctypes.data) + 12 * pairs * start
-                _strip(
-                    digits, -(-rows // ROWS), packed, pairs, np.int64(sums.ctypes.data), np.int64(totals.ctypes.data)
-                )
+                packed = np.int64(panels.ctypes.data) + 4 * _PLANES * pairs * start
+                tiles, lanes = -(-rows // ROWS), min(LANES, columns - start)
+                strip = digits, tiles, packed, pairs, np.int64(sums.ctypes.data)
+                _strip(*strip, np.int64(totals.ctypes.data))
                 for row in range(rows):
                     unit, place = row_units[row], entries[entry] + row_places[top + row]
                     bias = _bias(biases[0], entry * len(row_places) + top + row)
-                    for lane in range(min(LANES, columns - start)):
+                    for lane in range(lanes):
                         # An unsigned index spares Numba's check for a negative one.
                         at = np.uint64(start + lane)
                         value = totals[row, lane] * unit * column_units[at] + (bias + column_biases[at])
                         _floats(out, place + column_places[at + np.uint64(left)], 1)[0] = value
+                # What lies past the last row or column must not keep a tile from stopping early.
+                for row in range(tiles * ROWS):
+                    for lane in range(LANES):
+                        overlaps[row, lane] = 0 if row < rows and lane < lanes else least_overlap
+                if least_overlap and not _strip_overlaps(*strip, np.int64(overlaps.ctypes.data), least_overlap):
+                    units = column_units[start : start + lanes]
+                    for row in range(rows):
+                        _sum_lanes(job, entry, top + row, row_units[row], left + start, units, overlaps[row], scratch)
 
 
 def products(part: int, parts: int, job: Any) -> None:
-    """`job` is the operand with more rows, the other, the result's layout, and each operand's bias and floor."""
+    """`job` is the operand with more rows, the other, the result's layout, biases, floors and least overlap."""
     wide, narrow = job[0], job[1]
     count, height, width, terms = len(wide[2]), len(wide[3]), len(narrow[3]), len(wide[4]) * wide[5]
     few, pairs = width <= _FEW, (terms + 1) // 2
-    scratch = np.empty(terms, np.float32)
+    scratch = np.empty((3, terms), np.float32)
     # The zeros pad a row with an odd number of terms.
-    group = np.zeros((width, terms) if few else (_GROUP, 3 * pairs), np.int32)
+    group = np.zeros((width, terms) if few else (_GROUP, _PLANES * pairs), np.int32)
     panel_count = 0 if few else -(-min(width, max(256, _PACKED // terms)) // LANES)
-    panels = np.empty((panel_count, 3 * pairs, LANES), np.int32)
+    panels = np.empty((panel_count, _PLANES * pairs, LANES), np.int32)
     first, stop = _share(part, parts, count * height)
     for entry in range(first // height, -(-stop // height)):
         top, bottom = max(0, first - entry * height), min(height, stop - entry * height)

@@ -2,17 +2,19 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from samebits import torch_private
 from samebits.defences.arithmetic import kernels, names
 from samebits.defences.arithmetic.operators import RULES, ordering
 from samebits.defences.arithmetic.sealing import sealed
-from samebits.errors import NotExact
+from samebits.errors import NotExact, brief
 from samebits.torch_private import OperatorMode, OpOverload, show_all_operators_to_modes, tree_flatten
 
 Function = Callable[..., Any]
@@ -36,35 +38,44 @@ def _has_floats(tree: Any) -> bool:
 class ExactMode(TorchFunctionMode):
     """With `sampling`, random operators pass, since a caller who samples tokens has asked for them."""
 
-    def __init__(self, kernel: str, sampling: bool = False, seal: bool = False) -> None:
+    def __init__(self, kernel: str, version: int, sampling: bool = False, seal: bool = False) -> None:
         super().__init__()
-        self.kernel, self.sampling, self.seal, self.depth = kernel, sampling, seal, 0
+        self.kernel, self.version, self.sampling, self.seal = kernel, version, sampling, seal
+        self.watch: Watch | None = None
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             key = _traced_key(func)
-            return _traced(key, self.kernel, *args, **kwargs) if key else func(*args, **kwargs)
-        self.depth += 1
+            return _traced(key, self.kernel, self.version, *args, **kwargs) if key else func(*args, **kwargs)
+        # Watching what passes through here would be slow, and show nothing.
+        paused = self.watch is not None and torch_private.pop_operator_mode(self.watch)
         try:
             return func(*args, **kwargs) if _passes(func) else self._compute(func, *_name(func), args, kwargs)
         finally:
-            self.depth -= 1
+            if paused:
+                torch_private.push_operator_mode(self.watch)
 
     def _compute(self, func: Function, name: str, in_place: bool, args: Any, kwargs: dict[str, Any]) -> Any:
         if inspect.isfunction(func) and not (func.__name__.startswith("__") and name in RULES):
             with self:
                 return torch.overrides.redispatch_function(func, (), args, kwargs)
-        outer = kernels.chosen.set(self.kernel)
+        outer = kernels.chosen.set(kernels.Arithmetic(self.kernel, self.version))
         try:
             return self._operate(func, name, in_place, args, kwargs)
-        except (NotExact, TypeError) as reason:
-            raise NotExact(
-                f"sb.exact does not cover the operator {name}: {reason}. "
-                "Rewrite that part of the model with the operators in docs/exact.md."
-            ) from None
+        except NotExact as reason:
+            raise _uncovered(name, str(reason)) from None
+        except TypeError as reason:
+            raise _uncovered(name, f"its rule does not take these arguments ({brief(reason)})") from None
+        except Exception as error:
+            failure = brief(error)
         finally:
             kernels.chosen.reset(outer)
+        # If PyTorch fails too, the mistake is the caller's, and PyTorch's own error says it best.
+        plain = func(*args, **kwargs)
+        if not any(isinstance(value, Tensor) and value.numel() for value in tree_flatten(plain)[0]):
+            return plain
+        raise _uncovered(name, f"its rule does not take these arguments ({failure})")
 
     def _operate(self, func: Function, name: str, in_place: bool, args: Any, kwargs: dict[str, Any]) -> Any:
         floats_first = args and isinstance(args[0], Tensor) and args[0].is_floating_point()
@@ -89,6 +100,8 @@ class ExactMode(TorchFunctionMode):
             result = sealed(name, RULES[name], _unchanged if in_place else func, args, kwargs)
         else:
             result = RULES[name](*args, **kwargs)
+        if target is not None and not in_place and target.shape != result.shape:
+            target.resize_(result.shape)
         return result if target is None or target is result else target.copy_(result)
 
     def _cast(self, source: Tensor, result: Any) -> Any:
@@ -102,6 +115,13 @@ class ExactMode(TorchFunctionMode):
             if self.seal and result.is_floating_point()
             else result
         )
+
+
+def _uncovered(name: str, reason: str) -> NotExact:
+    return NotExact(
+        f"sb.exact does not cover the operator {name}: {reason}. "
+        "Rewrite that part of the model with the operators in docs/exact.md."
+    )
 
 
 def _unchanged(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -127,9 +147,26 @@ def _traced_key(func: Function) -> str:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _traced(key: str, kernel: str, /, *args: Any, **kwargs: Any) -> Any:
-    mode = ExactMode(kernel, seal=not torch.compiler.is_exporting())
+def _traced(key: str, kernel: str, version: int, /, *args: Any, **kwargs: Any) -> Any:
+    mode = ExactMode(kernel, version, seal=not torch_private.is_exporting())
     return mode.__torch_function__(_TRACED[key], (), args, kwargs)
+
+
+@contextmanager
+def watched(mode: ExactMode) -> Iterator[None]:
+    """Run a block under the mode, and refuse it if any arithmetic went past."""
+    mode.watch = watch = Watch()
+    torch_private.push_operator_mode(watch)
+    try:
+        with mode:
+            yield
+    finally:
+        torch_private.pop_operator_mode(watch)
+    if watch.missed:
+        raise NotExact(
+            f"The operator {watch.missed[0]} runs in TorchScript or an extension, where sb.exact cannot reach it: "
+            "give the model's plain Python form."
+        )
 
 
 class Watch(OperatorMode):
@@ -137,13 +174,12 @@ class Watch(OperatorMode):
 
     bystander = True
 
-    def __init__(self, mode: ExactMode) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._mode = mode
         self.missed: list[str] = []
 
     def dispatch(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        unseen = not self._mode.depth and not func.is_view and not _passes(func)
+        unseen = not func.is_view and not _passes(func)
         result = func(*args, **kwargs)
         if unseen and _has_floats((args, result)):
             self.missed.append(_name(func)[0])

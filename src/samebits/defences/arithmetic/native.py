@@ -126,7 +126,7 @@ def _result(left: tuple[int, ...], right: tuple[int, ...], axes: Axes) -> tuple[
     return stored, _layout(shape, strides, axes.shared, len(left) - axes.summed, len(shape))
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None, axes: Axes, floor: float) -> Tensor:
+def product(left: Tensor, right: Tensor, bias: Tensor | None, axes: Axes, floor: float, least_overlap: int) -> Tensor:
     if torch.float16 in (left.dtype, right.dtype):
         left, right = left.float(), right.float()
     shape, (entries, rows, columns) = _result(left.shape, right.shape, axes)
@@ -136,6 +136,6 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None, axes: Axes, floor:
     biases, floors = (0, 0 if bias is None else bias.data_ptr()), (PRODUCT_FLOOR, floor)
     if len(rows) < len(columns):
         first, second, rows, columns, biases, floors = second, first, columns, rows, biases[::-1], floors[::-1]
-    job = first, second, (result.data_ptr(), entries, rows, columns), biases, floors
+    job = first, second, (result.data_ptr(), entries, rows, columns), biases, floors, least_overlap
     _products(left.numel() * (1 + len(columns) // 16) + right.numel(), job)
     return result

@@ -10,6 +10,7 @@ from samebits.defences.arithmetic.shapes import Axes
 
 _PIECE = 2**23
 """Elements that are widened at once."""
+_LEAST_UNIT = PRODUCT_FLOOR * 2.0**-PRODUCT_BITS
 
 
 def apply(formula: formulas.Formula, values: Tensor) -> Tensor:
@@ -41,16 +42,37 @@ def pairwise(left: Tensor, right: Tensor) -> Tensor:
     return torch.cat([total(part[..., None, :] * right[..., None, :, :])[..., 0] for part in parts], -2).float()
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None, axes: Axes, floor: float) -> Tensor:
+def _magnitudes(integers: Tensor) -> Tensor:
+    """Without the low digit. It rounds down by way of `round`, which more runtimes have in float64 than `floor`."""
+    return ((integers.abs() - (2**DIGIT_BITS - 1) / 2) * 2.0**-DIGIT_BITS).round()
+
+
+def _summed_at(wanted: Tensor, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """The (S, M, N) products of (S, M, K) and (S, N, K), with the wanted ones summed from their float32 terms."""
+    places = wanted.nonzero()
+    for piece in [places] if torch.compiler.is_exporting() else places.split(_PIECE // left.shape[-1]):
+        entry, row, column = piece.unbind(1)
+        sums = total(left[entry, row].float() * right[entry, column].float())
+        products = products.index_put((entry, row, column), sums[:, 0])
+    return products
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None, axes: Axes, floor: float, least_overlap: int) -> Tensor:
     count, terms = math.prod(left.shape[: axes.shared]), math.prod(left.shape[-axes.summed :])
-    columns, column_units = _integers(right.reshape(count, -1, terms), PRODUCT_BITS, floor)
+    shape, right = axes.result(left.shape, right.shape), right.reshape(count, -1, terms)
+    columns, column_units = _integers(right, PRODUCT_BITS, floor)
+    column_sizes = _magnitudes(columns).mT
     parts = []
     for part in _pieces(left, axes.shared, left.numel()):
-        rows, row_units = _integers(part.reshape(count, -1, terms), PRODUCT_BITS, PRODUCT_FLOOR)
+        part = part.reshape(count, -1, terms)
+        rows, row_units = _integers(part, PRODUCT_BITS, PRODUCT_FLOOR)
         high = (rows * 2.0**-DIGIT_BITS).round() * 2.0**DIGIT_BITS
         # One product for both digits, or a runtime could fuse the second with the addition and round twice.
         digits = (torch.cat([high, rows - high], 1) @ columns.mT).unflatten(1, (2, -1))
         exact = (digits[:, 0] + digits[:, 1]) * (row_units * column_units.mT)
+        if least_overlap:
+            usable = (row_units > _LEAST_UNIT) & (column_units.mT > _LEAST_UNIT)
+            exact = _summed_at(usable & (_magnitudes(rows) @ column_sizes < least_overlap), exact, part, right)
         parts.append((exact if bias is None else exact + bias.double().reshape(count, 1, -1)).float())
-    result = torch.cat(parts, 1).reshape(axes.result(left.shape, right.shape))
+    result = torch.cat(parts, 1).reshape(shape)
     return result.permute(axes.order).contiguous() if axes.order else result

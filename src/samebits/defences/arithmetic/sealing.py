@@ -36,20 +36,20 @@ def sealed(name: str, rule: Function, plain: Function, args: tuple[Any, ...], kw
     template = [
         Tensor if isinstance(each, Tensor) else int if isinstance(each, torch.SymInt) else each for each in flat
     ]
-    kernel = kernels.chosen.get()
+    arithmetic = kernels.chosen.get()
 
     def run(real: bool, tensors: list[Tensor], sizes: list[int]) -> Any:
         sources = {id(Tensor): iter(tensors), id(int): iter(sizes)}
         args, kwargs = tree_unflatten(
             [next(sources[id(each)]) if id(each) in sources else each for each in template], structure
         )
-        outer = kernels.chosen.set(kernel)
+        outer = kernels.chosen.set(arithmetic)
         try:
             return (rule if real else plain)(*args, **kwargs)
         finally:
             kernels.chosen.reset(outer)
 
-    key = f"{name} {kernel} {tree_unflatten(template, structure)}"
+    key = f"{name} {arithmetic} {tree_unflatten(template, structure)}"
     _STEPS[key] = run
     tensors = [each for each in flat if isinstance(each, Tensor)]
     sizes: list[Any] = [each for each in flat if isinstance(each, torch.SymInt)]

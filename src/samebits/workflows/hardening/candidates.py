@@ -17,6 +17,7 @@ from samebits.defences.serving import Forward
 from samebits.defences.supervising import Supervisor
 from samebits.defences.tuning import tuned
 from samebits.errors import UsageError
+from samebits.models.copying import inference_view
 from samebits.tasks.answers import margin_answer
 from samebits.workflows.hardening.subject import Deployment, Subject
 
@@ -52,7 +53,11 @@ def _as_forward(module: torch.nn.Module) -> Forward:
 def _guard(subject: Subject) -> Defended:
     module, (answer, option) = subject.model.module, _answer(subject)
     calibration = calibrate(
-        module, reference_for(module, "exact"), subject.plain.sides, subject.examples, margin_answer(answer)
+        module,
+        reference_for(inference_view(module), "exact"),
+        subject.plain.sides,
+        subject.examples,
+        margin_answer(answer),
     )
     validated, served, comment = _spelt(subject)
     lines = f"served = sb.guard(model, inputs, on=[{validated}, {served}], serve={served}{option}){comment}"
@@ -107,11 +112,13 @@ class Candidate:
     apply: Callable[[Subject], Defended]
     proof: bool = False
     changes_model: bool = False
+    serves_exact: bool = False
+    """Whether any of its outputs come from the exact arithmetic."""
 
 
 CANDIDATES = {
-    "guard": Candidate(_guard, proof=True),
-    "exact": Candidate(_exact, proof=True, changes_model=True),
+    "guard": Candidate(_guard, proof=True, serves_exact=True),
+    "exact": Candidate(_exact, proof=True, changes_model=True, serves_exact=True),
     "supervisor": Candidate(_supervisor, proof=True),
     "keyed-noise": Candidate(_keyed_noise),
     "embedding-noise": Candidate(_embedding_noise, changes_model=True),

@@ -3,16 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits import floats, trees
+from samebits.backends.backend import Backend
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.results import Chimera, Search
 from samebits.chimeras.searching import PASSES, search_inputs
+from samebits.comparison.comparing import compare
 from samebits.defences.examples import Example, prompt_example
+from samebits.defences.guarding import reference_for
 from samebits.defences.serving import require_real
 from samebits.errors import UsageError
 from samebits.execution.lineup import Lineup, line_up
@@ -68,6 +72,30 @@ class Gauge:
             require_real(deployment.sides)
             return trial
 
+    def vouch_for_exact(self, trial: Trial) -> Trial:
+        """The trial, with a problem unless the exact model differs from the plain one by rounding at most."""
+        if trial.problem:
+            return trial
+        verdict = self._exact_verdict
+        if verdict == "fault":
+            return replace(trial, problem="The exact arithmetic and the model differ by more than rounding.")
+        if verdict == "inconclusive" and (trial.changed is None or trial.changed.count):
+            return replace(trial, problem="It could not be shown that the exact arithmetic changes only rounding.")
+        return trial
+
+    @cached_property
+    def _exact_verdict(self) -> str:
+        subject, calls = self.subject, [example.call for example in self.subject.examples]
+        return compare(
+            subject.model,
+            self.inputs if calls[0].procedure else calls,
+            ["eager", Backend.from_callable(reference_for(subject.model.module, "exact"), "exact")],
+            answer=subject.answer.name if subject.answer and subject.answer.has_margin else None,
+            limit=sum(call.samples for call in calls),
+            seed=subject.seed,
+            new_tokens=1,
+        ).verdict
+
     def _splits(self, chimera: Chimera, sides: Sequence[Side], rule: answers.Answer) -> bool:
         model = self.subject.model
         if isinstance(chimera.input, str):
@@ -81,7 +109,7 @@ class Gauge:
             return trial
         plan = self.plan
         if self.search and not trial.lines:
-            return replace(trial, attacked=self.search.rate)
+            return _attacked(trial, self.search)
         if self.search:
             # A search that fails uses all its passes. It gets what the budget buys, and never fewer than three
             # times what the undefended model took.
@@ -91,7 +119,7 @@ class Gauge:
         if found is None:
             return trial
         self.search = self.search or found
-        return replace(trial, attacked=None if found.verdict else found.rate, problem=found.problem)
+        return _attacked(trial, found)
 
     def _search(self, lineup: Lineup, plan: Plan) -> Search | None:
         try:
@@ -104,6 +132,12 @@ class Gauge:
             self.unsearched = f"No search attacked the defences. {reason}"
             return None
         return found
+
+
+def _attacked(trial: Trial, search: Search) -> Trial:
+    if search.verdict:
+        return replace(trial, problem=search.problem or search.summary)
+    return replace(trial, attacked=search.rate, problem=search.problem)
 
 
 def _same_bits(outputs: list[list[Any]]) -> bool:

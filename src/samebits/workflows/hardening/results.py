@@ -82,7 +82,9 @@ class Hardening:
 
     @property
     def remarks(self) -> list[str]:
-        return [*(f"{each.defence}: {each.problem}" for each in self.trials if each.problem), *self.notes]
+        # Without trials, the summary gives the undefended model's problem.
+        trials = [self.undefended, *self.trials] if self.trials else []
+        return [*(f"{trial.defence}: {trial.problem}" for trial in trials if trial.problem), *self.notes]
 
     def __str__(self) -> str:
         lines = [self.recommended.lines] if self.recommended else []

@@ -76,7 +76,7 @@ def harden_lineup(
     notes = [gauge.unsearched] if gauge.unsearched else []
     if subject.answer is None:
         notes.append("The model has no answer to split, so only the bits were compared: set answer if it has one.")
-    elif gauge.search and not gauge.search.chimeras:
+    elif gauge.search and not (gauge.search.chimeras or gauge.search.verdict):
         notes.append("The search did not split the undefended model either, so finding nothing says little.")
     return Hardening(lineup.model.name, [each.label for each in lineup.backends], undefended, trials, notes)
 
@@ -90,6 +90,7 @@ def _tried(gauge: Gauge, name: str) -> Trial:
             if candidate.changes_model and any(each.runner.is_foreign(each.options) for each in subject.backends):
                 raise UsageError("It changes the model, and a backend runs your own file or function.")
             deployment, lines = candidate.apply(subject)
-            return gauge.measure(Trial(name, lines, candidate.proof), deployment)
+            trial = gauge.measure(Trial(name, lines, candidate.proof), deployment)
+            return gauge.vouch_for_exact(trial) if candidate.serves_exact else trial
     except SamebitsError as error:
         return Trial(name, problem=str(error))

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from samebits.defences.arithmetic import formulas, kernels
+from samebits.defences.arithmetic import LEAST_ATTENTION_OVERLAP, formulas, kernels
 from samebits.defences.arithmetic.operators.reductions import exponentials
 from samebits.defences.arithmetic.operators.table import rule
 from samebits.defences.arithmetic.shapes import Axes
@@ -60,8 +60,9 @@ def scaled_dot_product_attention(
             scores = torch.where(mask, scores, -math.inf)
         weights, total = exponentials(scores, scores.amax(-1, keepdim=True).nan_to_num_(math.nan, math.inf, 0))
         weights = torch.where(weights == 0, weights, weights * units[..., :seen])
+        mixed = kernels.product(weights, values[..., :seen], None, axes, 1.0, LEAST_ATTENTION_OVERLAP)
         # A sum is at least 1, unless the query sees no key and gives zeros.
-        return kernels.product(weights, values[..., :seen], axes=axes, floor=1.0).div_(total.clamp_(min=1))
+        return mixed.div_(total.clamp_(min=1))
 
     if torch.compiler.is_exporting():
         result = attend(0, count)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits import torch_private
 from samebits.defences.arithmetic import formulas, kernels
-from samebits.defences.arithmetic.operators.table import RULES, divided, floating, rule
+from samebits.defences.arithmetic.operators.table import RULES, divided, floating, floating_dtype, rule
 from samebits.errors import NotExact
 
 Operand = Tensor | float
@@ -21,8 +22,7 @@ def _is_plain(value: Operand) -> bool:
 
 
 def _rounded_once(function: Callable[[Any, Any], Any], first: Operand, second: Operand) -> Tensor:
-    dtype = torch.result_type(first, second)
-    dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
+    dtype = floating_dtype(torch.result_type(first, second))
     wide = torch.promote_types(dtype, torch.float32)
     device = next((each.device for each in (first, second) if isinstance(each, Tensor) and not each.is_cpu), "cpu")
     operands = (
@@ -85,6 +85,15 @@ def _mapped(formula: formulas.Formula, input: Tensor) -> Tensor:
     return kernels.apply(formula, input).to(input.dtype)
 
 
+def _periodic(formula: formulas.Formula, input: Tensor) -> Tensor:
+    """Version 1 gives NaN for an angle that it cannot reduce, and so does an exported graph, which cannot raise."""
+    if kernels.chosen.get().version > 1 and not torch_private.is_exporting():
+        angles = floating(input).abs()
+        if ((angles > formulas.LARGEST_ANGLE) & (angles < math.inf)).any():
+            raise NotExact(f"it covers angles up to {formulas.LARGEST_ANGLE:,.0f}")
+    return _mapped(formula, input)
+
+
 @rule()
 def gelu(input: Tensor, *, approximate: str = "none") -> Tensor:
     return _mapped({"none": formulas.gelu, "tanh": formulas.gelu_tanh}[approximate], input)
@@ -108,7 +117,8 @@ def hardsigmoid(input: Tensor) -> Tensor:
 
 @rule()
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
-    return torch.where(input > 0, input, mul(input, weight.view(-1, *[1] * (input.ndim - 2))))
+    slopes = weight.view(-1, *[1] * (input.ndim - 2))
+    return torch.where(input > 0, input, mul(input, slopes)).reshape(input.shape)
 
 
 @rule()
@@ -126,6 +136,8 @@ def dropout(input: Tensor, p: float, train: bool) -> Tensor:
 
 def _steps(start: float, step: float, count: int, dtype: torch.dtype | None = None, **where: Any) -> Tensor:
     places = torch.arange(count, device=where.get("device")).double()
+    if not (dtype is None or dtype.is_floating_point):
+        raise NotExact(f"it steps in real floating-point numbers, not in {dtype}")
     return (places * step + start).to(dtype or torch.get_default_dtype())
 
 
@@ -140,9 +152,11 @@ def linspace(start: float, end: float, steps: int, **options: Any) -> Tensor:
     return _steps(start, (end - start) / max(1, steps - 1), steps, **options)
 
 
-for _name in "exp expm1 log log1p log2 log10 rsqrt sigmoid tanh erf sin cos silu mish".split():  # noqa: SIM905
+for _name in "exp expm1 log log1p log2 log10 rsqrt sigmoid tanh erf silu mish".split():  # noqa: SIM905
     RULES[_name] = functools.partial(_mapped, getattr(formulas, _name))
 RULES.update(
+    sin=functools.partial(_periodic, formulas.sin),
+    cos=functools.partial(_periodic, formulas.cos),
     rsub=lambda input, other, alpha=1: sub(other, input, alpha=alpha),
     rdiv=lambda input, other: div(other, input),
     rtruediv=lambda input, other: div(other, input),

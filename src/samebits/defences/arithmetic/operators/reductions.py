@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits import torch_private
 from samebits.defences.arithmetic import formulas, kernels
 from samebits.defences.arithmetic.operators.table import RULES, Dims, divided, floating, rule
 from samebits.errors import NotExact
@@ -131,9 +132,11 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
 def cumsum(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     """A shared scale would let later terms change earlier sums. NumPy adds in order, in float64."""
     input = input if dtype is None else input.to(dtype)
-    if torch.compiler.is_exporting():
+    if input.is_complex():
+        raise NotExact("it covers no complex numbers")
+    if torch_private.is_exporting():
         raise NotExact("an exported graph may add in any order")
-    return torch.from_numpy(input.double().numpy(force=True).cumsum(dim)).to(input)
+    return torch.from_numpy(input.double().numpy(force=True).cumsum(dim)).to(input).reshape(input.shape)
 
 
 RULES["var_mean"] = lambda input, dim=None, unbiased=True, keepdim=False, *, correction=None: (

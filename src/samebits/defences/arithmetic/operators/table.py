@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from samebits.errors import NotExact
+
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 Dims = int | Sequence[int] | None
@@ -22,8 +24,14 @@ def rule(*names: str) -> Callable[[R], R]:
     return enter
 
 
+def floating_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        raise NotExact("it covers no complex numbers")
+    return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+
 def floating(values: Tensor) -> Tensor:
-    return values if values.is_floating_point() else values.to(torch.get_default_dtype())
+    return values if values.is_floating_point() else values.to(floating_dtype(values.dtype))
 
 
 def divided(values: Tensor, number: float) -> Tensor:
