@@ -137,4 +137,8 @@ def test_noisy_tokens_follow_the_model():
     model, new = (nn.Sequential(nn.Embedding(9, 8), network(seed)).eval() for seed in (0, 1))
     noisy = sb.embedding_noise(model, 1e-7)
     model.load_state_dict(new.state_dict(), assign=True)
-    torch.testing.assert_close(noisy(torch.arange(9)), new(torch.arange(9)))
+    tokens = torch.arange(9)
+    torch.testing.assert_close(noisy(tokens), new(tokens))
+    model[1][2] = nn.Linear(16, 2)
+    torch.testing.assert_close(noisy(tokens), model(tokens))
+    assert noisy.double()(tokens).dtype == torch.float64 and model(tokens).dtype == torch.float32

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from samebits import trees
-from samebits.defences.sharing import Sharing, shared_view
+from samebits.defences.sharing import Sharing, keeping_input_gradients
 from samebits.errors import UsageError
 from samebits.models.loading import ModelLike, load_model
 
@@ -31,7 +31,41 @@ class _NoisyEmbedding(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         plain: Tensor = self.embedding(tokens)
-        return plain + self.noise[tokens.to(self.noise.device) % len(self.noise)].to(plain)
+        return plain + self.noise[tokens % len(self.noise)]
+
+
+def _embeddings(model: nn.Module) -> dict[str, nn.Embedding]:
+    parts = model.named_modules(remove_duplicate=False)
+    return {name: part for name, part in parts if isinstance(part, nn.Embedding) and name}
+
+
+class _NoisyTokens(Sharing):
+    """The model's attributes and methods, such as `generate`, are its own."""
+
+    def __init__(self, model: nn.Module, scale: float, seed: int) -> None:
+        self._scale, self._seed = scale, seed
+        super().__init__(model)
+
+    def view_of(self, source: nn.Module) -> nn.Module:
+        view = super().view_of(source)
+        tables, own = _embeddings(view), getattr(view, "get_input_embeddings", lambda: None)()
+        tokens = own if isinstance(own, nn.Embedding) else max(tables.values(), key=lambda table: len(table.weight))
+        # An encoder-decoder model has these weights in three tables, and never calls the first.
+        for name, table in tables.items():
+            if table.weight.data_ptr() == tokens.weight.data_ptr():
+                view.set_submodule(name, _NoisyEmbedding(table, self._scale, self._seed).eval())
+        return view
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.follow()
+        with keeping_input_gradients(args, kwargs):
+            return self.model(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return self.model_attribute(name)
 
 
 class _NoisyInputs(Sharing):
@@ -52,9 +86,9 @@ class _NoisyInputs(Sharing):
             raise UsageError(
                 "Embedding noise needs a token embedding or a floating-point input: this model has neither."
             )
-        if not torch.compiler.is_compiling():
-            self.follow()
-        return self.model(*trees.map_tensors(args, self._perturb), **trees.map_tensors(kwargs, self._perturb))
+        self.follow()
+        with keeping_input_gradients(args, kwargs):
+            return self.model(*trees.map_tensors(args, self._perturb), **trees.map_tensors(kwargs, self._perturb))
 
 
 def embedding_noise(model: ModelLike, scale: float = 0.01, seed: int | None = None) -> nn.Module:
@@ -65,17 +99,8 @@ def embedding_noise(model: ModelLike, scale: float = 0.01, seed: int | None = No
     """
     if not 0 < scale < torch.inf:
         raise UsageError(f"A scale of {scale} is out of range: give a number above 0.")
-    source = load_model(model).module
-    module = shared_view(source)
-    seed = secrets.randbits(63) if seed is None else seed
-    parts = module.named_modules(remove_duplicate=False)
-    tables = {name: part for name, part in parts if isinstance(part, nn.Embedding) and name}
-    if not tables or getattr(module, "main_input_name", "input_ids") != "input_ids":
-        return _NoisyInputs(source, scale, seed)
-    own = getattr(module, "get_input_embeddings", lambda: None)()
-    tokens = (own if isinstance(own, nn.Embedding) else max(tables.values(), key=lambda each: len(each.weight))).weight
-    # An encoder-decoder model has these weights in three tables, and never calls the first.
-    for name, table in tables.items():
-        if table.weight.data_ptr() == tokens.data_ptr():
-            module.set_submodule(name, _NoisyEmbedding(table, scale, seed).eval())
-    return module
+    module = load_model(model).module
+    takes_tokens = _embeddings(module) and getattr(module, "main_input_name", "input_ids") == "input_ids"
+    return (_NoisyTokens if takes_tokens else _NoisyInputs)(
+        module, scale, secrets.randbits(63) if seed is None else seed
+    )

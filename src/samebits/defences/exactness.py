@@ -60,10 +60,7 @@ class Exact(Sharing):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name.startswith("_") or name == "model":
-                raise
-        self.follow()
-        found = getattr(self.model, name)
+            found = self.model_attribute(name)
         if isinstance(found, nn.Module):
             return _Part(found, self.kernel, self.version)
         return functools.partial(self._run, name) if inspect.ismethod(found) else found

@@ -4,7 +4,7 @@ import itertools
 import random
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -16,7 +16,7 @@ from samebits.defences.arithmetic.sealing import sealed
 from samebits.defences.decoding import Replay, Replays, cache_in, generate_through, unencoded
 from samebits.defences.exactness import in_reference_run, with_slope
 from samebits.defences.serving import Forward, Serving
-from samebits.defences.sharing import Sharing
+from samebits.defences.sharing import Sharing, keeping_input_gradients
 from samebits.defences.stamp import ValueStamp
 from samebits.errors import CannotRun, UsageError
 from samebits.inputs.call import Call
@@ -77,11 +77,11 @@ class SecondOpinion(Sharing):
     @contextmanager
     def _turn(self, call: Call) -> Iterator[None]:
         """Run a call on the present weights, as it was validated, whatever the caller and other threads have set."""
-        device, grad = main_device(self.model).type, torch.is_grad_enabled() and _wants_gradient(call.tensors.values())
+        device = main_device(self.model).type
         with (
             ambient.LOCK if self._servings else nullcontext(),
             torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext(),
-            torch.set_grad_enabled(grad),
+            keeping_input_gradients(call.tensors.values(), {}),
         ):
             self.follow()
             # Before the model runs, since it may write to its buffers.
@@ -103,7 +103,7 @@ class SecondOpinion(Sharing):
             if self._serve is not None or cache_in(kwargs) or hasattr(self.model, "generation_config"):
                 return self._uncompiled(args, kwargs)
             kept = [each.clone() if isinstance(each, Tensor) else each for each in args]
-            with torch.set_grad_enabled(torch.is_grad_enabled() and _wants_gradient([*args, *kwargs.values()])):
+            with keeping_input_gradients(args, kwargs):
                 output = self.model(*args, **kwargs)
             return _settle_in_graph(self._handle, output, kept, kwargs)
         return self.model(*args, **kwargs) if in_reference_run() else self._checked(args, kwargs)
@@ -179,10 +179,6 @@ class SecondOpinion(Sharing):
             kwargs["use_cache"] = False
         with self._turn(call := Call(args, kwargs)):
             return generate_through(self.model, forward, check, call, elsewhere=self._serve is not None)
-
-
-def _wants_gradient(arguments: Iterable[Any]) -> bool:
-    return any(isinstance(argument, Tensor) and argument.requires_grad for argument in arguments)
 
 
 def replaced(served: trees.Leaves, rows: Tensor, others: trees.Leaves) -> trees.Leaves:

@@ -1,6 +1,6 @@
 """A defence that runs the caller's own weights, so that it never serves old ones or a mixture."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
@@ -19,6 +19,12 @@ def shared_view(module: nn.Module) -> nn.Module:
     for original, part in zip(module.modules(), view.modules(), strict=True):
         torch_private.share_state(part, original)
     return view
+
+
+def keeping_input_gradients(args: Iterable[Any], kwargs: Mapping[str, Any]) -> torch.set_grad_enabled:
+    """Gradients stay on only if an argument wants one. The caller's weights may, but a defence is for inference."""
+    wanted = any(isinstance(value, Tensor) and value.requires_grad for value in (*args, *kwargs.values()))
+    return torch.set_grad_enabled(wanted and torch.is_grad_enabled())
 
 
 class Sharing(Wrapper):
@@ -50,6 +56,8 @@ class Sharing(Wrapper):
 
     def follow(self) -> None:
         """Catch up with any change to the weights, or refuse to go on. Every call begins with this."""
+        if torch.compiler.is_dynamo_compiling() or torch_private.is_exporting():
+            return
         if all(stamp.holds() for stamp in self._stamps):
             return
         with ambient.LOCK:
@@ -80,6 +88,13 @@ class Sharing(Wrapper):
             self.converted()
         self._take_stamps()
         return self
+
+    def model_attribute(self, name: str) -> Any:
+        """For a defence that stands in for the model, an attribute that it lacks itself."""
+        if name.startswith("_") or name == "model":
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        self.follow()
+        return getattr(self.model, name)
 
     def __getstate__(self) -> dict[str, Any]:
         self.follow()

@@ -48,9 +48,10 @@ class ValueStamp(LayoutStamp):
 
     def __init__(self, module: nn.Module, shared_with: nn.Module | None = None) -> None:
         super().__init__(module, shared_with)
-        # While these live, no other tensor can get the identity of one.
+        # While these live, no other tensor can get the identity or the memory of one.
         self._tensors = self._state()
         self._dense = [tensor for tensor in self._tensors if _is_dense(tensor)]
+        self._storages = [tensor.untyped_storage() for tensor in self._dense]
         self._marks = self._read_marks()
         whole = sum(tensor.nbytes for tensor in self._dense) <= _READ_WHOLE
         self._windows = [_window(tensor, whole) for tensor in self._dense if tensor.is_cpu and tensor.numel()]
@@ -78,7 +79,7 @@ def _window(tensor: Tensor, whole: bool) -> Any:
     """A live view of the tensor's memory. `Tensor.numpy` would forbid its owner to resize it ever after."""
     storage = tensor.untyped_storage()
     size = min(tensor.nbytes, storage.data_ptr() + storage.nbytes() - tensor.data_ptr())
-    memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
+    memory = memoryview((ctypes.c_char * size).from_address(tensor.data_ptr()))
     if whole or size <= 8 * _WORDS:
         return np.frombuffer(memory, np.uint8)
     return np.frombuffer(memory, np.uint64, size // 8)[:: size // (8 * _WORDS)]

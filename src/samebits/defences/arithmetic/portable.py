@@ -44,7 +44,7 @@ def pairwise(left: Tensor, right: Tensor) -> Tensor:
 
 def _magnitudes(integers: Tensor) -> Tensor:
     """Without the low digit. It rounds down by way of `round`, which more runtimes have in float64 than `floor`."""
-    return ((integers.abs() - (2**DIGIT_BITS - 1) / 2) * 2.0**-DIGIT_BITS).round()
+    return torch.round((integers.abs() - (2**DIGIT_BITS - 1) / 2) * 2.0**-DIGIT_BITS)
 
 
 def _summed_at(wanted: Tensor, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
