@@ -192,6 +192,10 @@ def pop_operator_mode(mode: OperatorMode) -> bool:
     return innermost
 
 
+swap_frame_compiler: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
+"""Set what Dynamo does with this thread's new Python frames, None for nothing, and return what it did before."""
+
+
 def is_exporting() -> bool:
     """Whether this thread is being exported. PyTorch's own flag is also set while another thread is."""
     return torch.compiler.is_exporting() and (
@@ -220,7 +224,7 @@ def own_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any],
 
 def stored_buffers(module: torch.nn.Module) -> list[str]:
     """Names of the module's own buffers that belong to its state dict."""
-    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+    return [name for name, _ in module._buffers.items() if name not in module._non_persistent_buffers_set]
 
 
 def write_count(values: torch.Tensor) -> int:

@@ -142,3 +142,11 @@ def test_noisy_tokens_follow_the_model():
     model[1][2] = nn.Linear(16, 2)
     torch.testing.assert_close(noisy(tokens), model(tokens))
     assert noisy.double()(tokens).dtype == torch.float64 and model(tokens).dtype == torch.float32
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_model_is_followed_too():
+    supervised = sb.supervisor(model := torch.jit.script(network(0)))
+    supervised(X)
+    model.load_state_dict(network(1).state_dict())
+    torch.testing.assert_close(supervised(X), network(1)(X))

@@ -173,5 +173,6 @@ def test_what_a_rule_cannot_compute_is_refused(function, x):
 
 
 def test_a_model_that_the_user_compiled_keeps_its_bits(mlp):
-    exact, x = sb.exact(torch.compile(mlp)), torch.randn(3, 64)
-    assert all(torch.equal(exact(x), sb.exact(mlp)(x)) for _ in range(2))
+    graphs, x = [], torch.randn(3, 64)
+    exact = sb.exact(torch.compile(mlp, backend=lambda graph, _: graphs.append(graph) or graph))
+    assert all(torch.equal(exact(x), sb.exact(mlp)(x)) for _ in range(2)) and not graphs

@@ -50,9 +50,12 @@ class ExactMode(TorchFunctionMode):
             return _traced(key, self.kernel, self.version, *args, **kwargs) if key else func(*args, **kwargs)
         # Watching what passes through here would be slow, and show nothing.
         paused = self.watch is not None and torch_private.pop_operator_mode(self.watch)
+        # Where the user has compiled a part of the model, Dynamo would now compile the rules themselves.
+        compiler = torch_private.swap_frame_compiler(None)
         try:
             return func(*args, **kwargs) if _passes(func) else self._compute(func, *_name(func), args, kwargs)
         finally:
+            torch_private.swap_frame_compiler(compiler)
             if paused:
                 torch_private.push_operator_mode(self.watch)
 
