@@ -6,8 +6,9 @@ from numpy.typing import NDArray
 Rows = NDArray[np.float64]
 Ids = NDArray[np.int64]
 UNMATCHED = -1
-_WINDOW = 768
-_MOST_PAIRS = 2**24
+_WHOLE, _WINDOW = 512, 192
+"""A list longer than the first is aligned in windows of the second."""
+_MOST_PAIRS = 2**18
 
 
 def distances(rows: Rows, known: Rows, radius: Rows) -> Rows:
@@ -21,16 +22,20 @@ def distances(rows: Rows, known: Rows, radius: Rows) -> Rows:
 def match_in_order(rows: Rows, known: Rows, radius: Rows) -> Ids:
     """For each row, the known item that it is in the best alignment that keeps both orders."""
     ids, row, item = np.full(len(rows), UNMATCHED), 0, 0
+    window = _WHOLE if max(len(rows), len(known)) <= _WHOLE else _WINDOW
     while row < len(rows) and item < len(known):
-        ours, theirs = slice(row, row + _WINDOW), slice(item, item + _WINDOW)
-        pairs = _longest_chain(distances(rows[ours], known[theirs], radius[theirs]))
-        last = row + _WINDOW >= len(rows) and item + _WINDOW >= len(known)
+        ours, theirs = slice(row, row + window), slice(item, item + window)
+        last = row + window >= len(rows) and item + window >= len(known)
+        if len(rows[ours]) == len(known[theirs]) and (np.abs(rows[ours] - known[theirs]) <= radius[theirs] / 4).all():
+            pairs = np.arange(len(rows[ours]))[:, None].repeat(2, 1)
+        else:
+            pairs = _longest_chain(distances(rows[ours], known[theirs], radius[theirs]))
         # The end of a window is aligned without knowing what follows, so the next window takes it again.
         pairs = pairs if last else pairs[: (3 * len(pairs) + 3) // 4]
         ids[row + pairs[:, 0]] = item + pairs[:, 1]
         if last:
             break
-        row, item = (row, item) + (pairs[-1] + 1 if len(pairs) else np.full(2, _WINDOW // 2))
+        row, item = (row, item) + (pairs[-1] + 1 if len(pairs) else np.full(2, window // 2))
     return ids
 
 

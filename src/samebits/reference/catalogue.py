@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,6 @@ from samebits.reference.alignment import UNMATCHED, Ids, Rows, displacements, di
 from samebits.reference.limits import ELEMENT_FACTOR, FEWEST_FOR_OVERALL, OVERALL_FACTOR
 from samebits.reference.novelty import allowance, rare_below
 
-_RUNS_FOR_RADIUS = 5
 _ITEMS_FOR_RADIUS = 256
 _EXACT = 1e-300
 _SELDOM, _OFTEN = 0.04, 0.34
@@ -26,29 +26,33 @@ class Objection:
 class Catalogue:
     """The true items come first, in their order. Those that only simulations had follow."""
 
-    def __init__(self, truth: Rows, runs: Sequence[tuple[Rows, float]], epsilons: Rows, keys: Ids) -> None:
-        """Each run has its gain. `epsilons` are 0 for integer columns, and the columns in `keys` identify an item."""
+    def __init__(self, truth: Rows, epsilons: Rows, keys: Ids, examples: Sequence[Rows]) -> None:
+        """`epsilons` are 0 for integer columns. `keys` are the columns that identify an item.
+
+        `examples` are those columns in a few plain runs.
+        """
         self._items, self._true, self._epsilons, self._keys = truth, len(truth), epsilons, keys
-        self._plain = np.array([abs(gain) == 1 for _, gain in runs])
-        self._noise = self._typical_noise([rows for rows, gain in runs if abs(gain) == 1][:_RUNS_FOR_RADIUS])
+        self._noise = self._typical_noise(examples)
         self._peaks = np.zeros_like(truth)
         self._squares, self._compared = np.zeros(truth.shape[1]), 0
         self._orders: list[Ids] = []
+        self._plain = np.zeros(0, dtype=bool)
         self._edits = 0
         self._repeats = _repeated(truth) is not None
-        # Plain runs go first, so that they give a new item its values.
-        for place in np.argsort(~self._plain, kind="stable"):
-            self._add(*runs[place])
-        self._plain = np.sort(self._plain)[::-1]
-        self._present = np.zeros((len(runs), len(self._items)), dtype=bool)
-        for present, order in zip(self._present, self._orders, strict=True):
-            present[order] = True
 
-    def _typical_noise(self, runs: list[Rows]) -> Rows:
+    @cached_property
+    def _present(self) -> NDArray[np.bool_]:
+        """Of shape (runs, items). It is read once all runs are in."""
+        present = np.zeros((len(self._orders), len(self._items)), dtype=bool)
+        for run, order in enumerate(self._orders):
+            present[run, order] = True
+        return present
+
+    def _typical_noise(self, runs: Sequence[Rows]) -> Rows:
         """For each column, how far rounding moves an item, from the distance to the nearest true one."""
         found = [np.zeros(len(self._keys))]
         truth = self._items[:, self._keys]
-        for rows in (rows[:_ITEMS_FOR_RADIUS, self._keys] for rows in runs if len(rows) and len(truth)):
+        for rows in (rows[:_ITEMS_FOR_RADIUS] for rows in runs if len(rows) and len(truth)):
             near = truth[: 16 * _ITEMS_FOR_RADIUS]
             scale = np.broadcast_to(np.median(np.abs(near), 0) + near.std(0) + 1e-30, near.shape)
             residuals = np.abs(rows - near[distances(rows, near, scale).argmin(1)])
@@ -69,7 +73,8 @@ class Catalogue:
             match_the_rest(ids, rows, known, radius * 2, self._true, len(known))
         return ids, edits
 
-    def _add(self, rows: Rows, gain: float) -> None:
+    def add(self, rows: Rows, gain: float) -> None:
+        """Take in one run. Plain ones should come first, since a new item keeps the values that it first had."""
         ids, edits = self._match(rows, gain)
         if (new := ids == UNMATCHED).any():
             ids[new] = len(self._items) + np.arange(new.sum())
@@ -81,6 +86,7 @@ class Catalogue:
             self._squares += np.square(moved[ids < self._true]).sum(0)
             self._compared += int((ids < self._true).sum())
         self._orders.append(ids)
+        self._plain = np.append(self._plain, abs(gain) == 1)
         self._edits = max(self._edits, edits)
         self._repeats = self._repeats or _repeated(rows) is not None
 
@@ -117,7 +123,7 @@ class Catalogue:
         if len(missing) and len(missing) > (may_be_missing := self._allowed(absent)) * last:
             words = f"lacks the model's item {missing[0]}, {_shown(self._items[missing[0]])}"
             return Objection(words + _others(len(missing)), final=not may_be_missing), len(new)
-        return self._wrong_values(rows, ids) or self._wrong_order(ids, edits), len(new)
+        return self._wrong_values(rows, ids) or self._wrong_order(ids) or self._too_changed(ids, edits), len(new)
 
     def _wrong_values(self, rows: Rows, ids: Ids) -> Objection | None:
         places = np.flatnonzero(ids != UNMATCHED)
@@ -141,7 +147,7 @@ class Catalogue:
                 return Objection(f"has items that are off by {overall:.3g} times as much as rounding moves them")
         return None
 
-    def _wrong_order(self, ids: Ids, edits: int) -> Objection | None:
+    def _wrong_order(self, ids: Ids) -> Objection | None:
         # Items that come and go have no place of their own.
         steady = np.flatnonzero(self._present[self._plain, : self._true].all(0))
         reach = np.zeros(self._true, dtype=np.int64)
@@ -151,6 +157,16 @@ class Catalogue:
         if (beyond := displacements(ids[np.isin(ids, steady)], self._true) > reach).any():
             place = int(np.isin(ids, np.flatnonzero(beyond)).argmax())
             return Objection(f"is out of order: it is the model's item {ids[place]}", place)
+        return None
+
+    def _too_changed(self, ids: Ids, edits: int) -> Objection | None:
+        """Each change may be one that rounding can make, and all of them together still too many."""
+        # Equal values at a threshold all fall one way, where a simulation sends about half of them.
+        most = max(abs(len(order) - self._true) for order in self._orders)
+        if abs(len(ids) - self._true) > 2.5 * most + 2:
+            return Objection(
+                f"has {len(ids):,} items for the model's {self._true:,}, and rounding changes that by {most:,}"
+            )
         if edits > 2 * self._edits + 2:
             return Objection(
                 f"has {edits} items added, left out or moved, where rounding changes {self._edits} at most"
@@ -160,8 +176,8 @@ class Catalogue:
 
 def _repeated(rows: Rows) -> int | None:
     """The first row that equals an earlier one."""
-    seen: dict[bytes, int] = {}
-    return next((place for place, row in enumerate(rows) if seen.setdefault(row.tobytes(), place) != place), None)
+    seen: dict[int, int] = {}
+    return next((place for place, row in enumerate(rows) if seen.setdefault(hash(row.tobytes()), place) != place), None)
 
 
 def _shown(item: Rows) -> str:

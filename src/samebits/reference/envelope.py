@@ -137,20 +137,17 @@ class Envelope:
         """Lists are judged as lists, and what is left element by element."""
         spreads = {path: spread for path, spread in self.spreads.items() if path in observed}
         left = dict(observed)
-        ranked = list(lists.ranked(spreads, observed, self.truth.events.rankings))
-        if ranked or any(spread.varying_axes for spread in spreads.values()):
-            wanted = {path for group in ranked for path in group[0].axes}
-            wanted |= {path for path, spread in spreads.items() if spread.varying_axes}
-            every = ((self.simulated(run), _noise(run)[1]) for run in range(self.runs))
-            runs = [({path: run[path] for path in wanted}, gain) for run, gain in every if wanted <= run.keys()]
-            for group in (*([found] for found in lists.of_varying_length(spreads, runs)), *ranked):
-                if unexplained := lists.examine(group, spreads, observed, runs, last):
-                    return _beyond(unexplained)
-                for path in group[0].axes:
-                    left[path] = _with_true_lines(left[path], spreads[path], [found.line for found in group])
-            for path, spread in spreads.items():
-                if len(spread.varying_axes) > 1 and any(_alike(run[path], left[path], spread) for run, _ in runs):
-                    del left[path]
+        ranked = lists.ranked(spreads, observed, self.truth.events.rankings, self.call.samples)
+        for group in (*([found] for found in lists.of_varying_length(spreads)), *ranked):
+            if unexplained := lists.examine(group, spreads, observed, self._plain_first, last):
+                return _beyond(unexplained)
+            for path in group[0].axes:
+                left[path] = _with_true_lines(left[path], spreads[path], [found.line for found in group])
+        for path, spread in spreads.items():
+            # An output that changes along several axes is no list, and must be one that a simulation gave.
+            simulated = (run[path] for run, _ in self._plain_first() if path in run)
+            if len(spread.varying_axes) > 1 and any(_alike(values, left[path], spread) for values in simulated):
+                del left[path]
         if (excess := self.excess(left)).ratio > 1:
             return excess
         for path, mask in self.stepped(left).items():
@@ -165,10 +162,14 @@ class Envelope:
                 return _beyond(Unexplained(path, spread.position(place)))
         return excess
 
+    def _plain_first(self) -> Iterator[tuple[Leaves, float]]:
+        for run in sorted(range(self.runs), key=lambda run: abs(_noise(run)[1])):
+            yield self.simulated(run), _noise(run)[1]
+
     def _runs_of(self, path: str) -> Iterator[tuple[Tensor, bool]]:
-        for run in range(self.runs):
-            if (values := self.simulated(run).get(path)) is not None and values.shape == self.spreads[path].shape:
-                yield floats.real(values), _noise(run)[1] == 1
+        for outputs, gain in self._plain_first():
+            if path in outputs and outputs[path].shape == self.spreads[path].shape:
+                yield floats.real(outputs[path]), gain == 1
 
 
 def _beyond(unexplained: Unexplained) -> Excess:

@@ -36,6 +36,7 @@ class Spread:
         self.rounded = floats.real(truth.to(dtype))
         self.peak, self.squares, self.jump = (torch.zeros(self.truth.shape, dtype=torch.float64) for _ in range(3))
         self.runs, self.exact, self._chooses = 0, not self.truth.is_floating_point(), chooses
+        self.shapes: list[torch.Size] = []
         self.varying_axes: set[int] = set()
         """The axes whose length some simulation changed."""
         self.floor, self.epsilon = torch.zeros_like(self.peak), 0.0
@@ -47,6 +48,7 @@ class Spread:
             self.epsilon = max(limits.eps, coarsest)
 
     def add(self, simulated: Tensor, plain: bool) -> None:
+        self.shapes.append(simulated.shape)
         if simulated.shape != self.shape:
             self.varying_axes |= changed_axes(simulated.shape, self.shape)
             return
