@@ -35,7 +35,7 @@ def setting(read: Callable[[], T], write: Callable[[T], object], value: T | None
 
 
 def attribute(owner: object, name: str, value: object) -> AbstractContextManager[None]:
-    return setting(lambda: getattr(owner, name), lambda new: setattr(owner, name, new), value)
+    return setting(lambda: getattr(owner, name), lambda new: torch_private.set_flag(owner, name, new), value)
 
 
 @contextmanager

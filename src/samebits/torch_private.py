@@ -238,3 +238,9 @@ def share_state(module: torch.nn.Module, original: torch.nn.Module) -> None:
         vars(module)["_parameters"] = original._parameters
         if stored_buffers(original):
             vars(module)["_buffers"] = original._buffers
+
+
+def set_flag(owner: object, name: str, value: object) -> None:
+    """Set an attribute, even one of `torch.backends` after importing PyTorch's test utilities has frozen those."""
+    with torch.backends.__allow_nonbracketed_mutation():  # type: ignore[no-untyped-call]
+        setattr(owner, name, value)
