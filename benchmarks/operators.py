@@ -7,87 +7,83 @@ import argparse
 import sys
 import warnings
 from collections import Counter
-from dataclasses import dataclass
-from itertools import islice
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 import samebits as sb
 
-# Those with "empty" in their name return whatever the memory held, so no output of theirs is right or wrong.
+# "empty" returns whatever the memory held, "jiterator" needs a GPU, and "partial_views" reads outside its argument.
+LEFT_OUT = ("empty", "jiterator", "partial_views")
 OPERATORS = {
     operator.full_name: operator
     for operator in op_db
-    if torch.float32 in operator.supported_dtypes("cpu") and "empty" not in operator.name
+    if torch.float32 in operator.supported_dtypes("cpu") and not any(part in operator.full_name for part in LEFT_OUT)
 }
 
 
-@dataclass(frozen=True)
-class Outcome:
-    healthy: sb.Comparison
-    """Eager against itself."""
-    too_large: sb.Comparison | None
-    """Eager against its outputs times 1.01. None if no output is finite and non-zero."""
+def is_float(output):
+    return output is not None and torch.as_tensor(output).dtype.to_real().is_floating_point
 
 
-def outcomes(name, most_samples):
-    """Compare on up to `most_samples` float32 samples of the operator, spread over all that PyTorch has."""
-    operator = OPERATORS[name]
-    torch.manual_seed(0)
-    with warnings.catch_warnings(action="ignore"):
-        samples = list(islice(operator.sample_inputs("cpu", torch.float32, set_seed=False), 1000))
-        count = min(most_samples, len(samples))
-        return [_outcome(operator, samples[(2 * step + 1) * len(samples) // (2 * count)]) for step in range(count)]
-
-
-def _outcome(operator, sample):
+def as_model(operator, sample):
+    """The operator as a function of the sample's tensors, and the call that gives it those."""
     leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
     places = [place for place, leaf in enumerate(leaves) if torch.is_tensor(leaf) and leaf.layout == torch.strided]
 
     def model(_, *tensors):
         given = dict(zip(places, tensors, strict=True))
         args, kwargs = tree_unflatten([given.get(place, leaf) for place, leaf in enumerate(leaves)], structure)
-        return operator(*args, **kwargs)
-
-    def too_large(*tensors):
-        return tree_map(lambda output: output * 1.01 if _is_float(output) else output, model(*tensors))
+        return tree_map_only(torch.Tensor, torch.Tensor.to_dense, operator(*args, **kwargs))
 
     # The first argument makes the call one sample, also where the operator takes no tensor.
-    call = sb.Call((torch.zeros(1), *(leaves[place] for place in places)))
-    outputs = [output.to_dense() for output in tree_leaves(call.copy().on(model)) if _is_float(output)]
-    healthy = sb.compare(model, call, ["eager", "eager"])
-    if not any((output.isfinite() & (output != 0)).any() for output in outputs):
-        return Outcome(healthy, None)
-    return Outcome(healthy, sb.compare(model, call, ["eager", sb.Backend.from_callable(too_large, "too large")]))
+    return model, sb.Call((torch.zeros(1), *(leaves[place] for place in places)))
 
 
-def _is_float(output):
-    return torch.is_tensor(output) and (output.is_floating_point() or output.is_complex())
+def cases(operator, most):
+    """Up to `most` of the float32 samples that give a finite number, spread evenly, as (model, call, outputs)."""
+    torch.manual_seed(0)
+    found = []
+    for sample in operator.sample_inputs("cpu", torch.float32, set_seed=False):
+        model, call = as_model(operator, sample)
+        outputs = [torch.as_tensor(leaf) for leaf in tree_leaves(call.copy().on(model)) if leaf is not None]
+        if any(output.isfinite().any() for output in outputs):
+            found.append((model, call, outputs))
+    count = min(most, len(found))
+    return [found[(2 * step + 1) * len(found) // (2 * count)] for step in range(count)]
+
+
+def too_large(model):
+    def served(*tensors):
+        return tree_map(lambda output: output * 1.01 if is_float(output) else output, model(*tensors))
+
+    return sb.Backend.from_callable(served, "too large")
+
+
+def check(name, most_samples, healthy, planted):
+    """Count this operator's verdicts into the two counters, and print each one that is not right."""
+    for index, (model, call, outputs) in enumerate(cases(OPERATORS[name], most_samples)):
+        result = sb.compare(model, call, ["eager", "eager"])
+        healthy[result.verdict] += 1
+        if result.verdict in ("fault", "inconclusive"):
+            print(f"{name}, sample {index}, eager against itself: {result.pairs[0].summary}", flush=True)
+        if any(is_float(output) and (output.isfinite() & (output != 0)).any() for output in outputs):
+            verdict = sb.compare(model, call, ["eager", too_large(model)]).verdict
+            planted[verdict] += 1
+            if verdict != "fault":
+                print(f"{name}, sample {index}, 1% too large: {verdict}", flush=True)
 
 
 def main(names, most_samples):
-    healthy, too_large, refused = Counter(), Counter(), 0
-    for name in names:
-        try:
-            found = outcomes(name, most_samples)
-        except sb.SamebitsError as error:
-            refused += 1
-            print(f"{name}: refused: {error}", flush=True)
-            continue
-        for index, outcome in enumerate(found):
-            healthy[outcome.healthy.verdict] += 1
-            if outcome.healthy.verdict in ("fault", "inconclusive"):
-                print(f"{name}, sample {index}, eager against itself: {outcome.healthy.pairs[0].summary}", flush=True)
-            if outcome.too_large is not None:
-                too_large[outcome.too_large.verdict] += 1
-                if outcome.too_large.verdict in ("identical", "rounding"):
-                    print(f"{name}, sample {index}: 1% too large passes", flush=True)
-    print(f"{len(names)} operators, of which {refused} are refused")
+    healthy, planted = Counter(), Counter()
+    with warnings.catch_warnings(action="ignore"):
+        for name in names:
+            check(name, most_samples, healthy, planted)
+    print(f"{len(names)} operators")
     print(f"eager against itself, {healthy.total()} samples: {dict(healthy)}")
-    print(f"1% too large, {too_large.total()} samples: {dict(too_large)}")
-    return bool(healthy["fault"] + too_large["identical"] + too_large["rounding"])
+    print(f"1% too large, {planted.total()} samples: {dict(planted)}")
+    return bool(healthy["fault"] + planted["identical"] + planted["rounding"])
 
 
 if __name__ == "__main__":

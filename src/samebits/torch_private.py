@@ -242,5 +242,5 @@ def share_state(module: torch.nn.Module, original: torch.nn.Module) -> None:
 
 def set_flag(owner: object, name: str, value: object) -> None:
     """Set an attribute, even one of `torch.backends` after importing PyTorch's test utilities has frozen those."""
-    with torch.backends.__allow_nonbracketed_mutation():  # type: ignore[no-untyped-call]
+    with torch.backends.__allow_nonbracketed_mutation():
         setattr(owner, name, value)

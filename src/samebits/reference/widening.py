@@ -15,6 +15,7 @@ from samebits.torch_private import OperatorMode, OpOverload, tree_flatten, tree_
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "convolution"}
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
+_LAYERS = ("attention", "rnn")
 _PROMOTING = {"cat", "stack", "complex"}
 
 # Work is counted, not timed, so that one seed picks the same samples on every machine. The unit is a multiply-add.
@@ -49,6 +50,13 @@ class Operation:
         self.written = [next(place for place, each in enumerate(self.flat) if each is one) for one in targets.values()]
         self.floats = [place for place, each in enumerate(self.flat) if is_float(each)]
         self.pointwise = torch.Tag.pointwise in func.tags
+        # Fused attention and recurrent layers carry this tag too, for their dropout.
+        self.draws = torch.Tag.nondeterministic_seeded in func.tags and not any(part in self.name for part in _LAYERS)
+
+    def argument(self, name: str) -> Any:
+        """The argument with this name in the operator's schema, or its default. None if there is no such argument."""
+        defaults = torch_private.argument_defaults(self.func)
+        return (defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs).get(name)
 
     def own_dtype(self) -> torch.dtype:
         """The floating-point type that PyTorch would give the result."""
@@ -67,14 +75,20 @@ class Operation:
         return dtype
 
     def run(self, values: list[Any]) -> list[Any]:
-        """The flattened results, then any written argument that is not among them."""
+        """Run in float64. Returns the flattened results, then any written argument that is not among them."""
         values = [wide_dtype(each) if isinstance(each, torch.dtype) and is_inexact(each) else each for each in values]
+        with ambient.setting(torch.get_default_dtype, torch.set_default_dtype, None if self.floats else torch.float64):
+            return self._call(values)
+
+    def run_as_written(self) -> list[Any]:
+        """Like `run`, but on the program's own arguments and in its own dtypes."""
+        return self._call(list(self.flat))
+
+    def _call(self, values: list[Any]) -> list[Any]:
         for place in self.written:
             values[place] = values[place].clone()
         args, kwargs = tree_unflatten(values, self._spec)
-        default = None if self.floats else torch.float64
-        with ambient.setting(torch.get_default_dtype, torch.set_default_dtype, default):
-            results, self.result_spec = tree_flatten(self.func(*args, **kwargs))
+        results, self.result_spec = tree_flatten(self.func(*args, **kwargs))
         results += [values[place] for place in self.written if not any(values[place] is each for each in results)]
         self.targets = [next((self.flat[at] for at in self.written if values[at] is each), None) for each in results]
         return results
@@ -138,7 +152,10 @@ class Widening(OperatorMode):
 
     def _run_wide(self, operation: Operation) -> Any:
         dtype, values = operation.own_dtype(), self._operands(operation)
-        if self._narrows_on_purpose(operation, dtype):
+        if operation.draws:
+            # In float64, a generator would give other numbers for the same seed.
+            results = [self.widen(drawn) if is_float(drawn) else drawn for drawn in operation.run_as_written()]
+        elif self._narrows_on_purpose(operation, dtype):
             results = [each.to(dtype).to(each.dtype) for each in operation.run(values)]
         else:
             results = self.compute(operation, values, dtype)
