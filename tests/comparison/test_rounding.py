@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import against
+from helpers import against, faults
 from torch import nn
 from zoo import Zoo
 
@@ -132,3 +132,19 @@ def test_the_reference_of_long_attention_is_that_of_the_whole(options):
     truth = Reference(sb.load_model(attend).module, None, torch.float32, 0).truth(sb.Call(x)).outputs[""]
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         assert (truth - attend(x.double())).abs().max() < 1e-12
+
+
+def test_numbers_drawn_from_a_seed_are_judged(x):
+    def noisy(x):
+        return x + torch.randn(64, generator=torch.Generator().manual_seed(1))
+
+    assert faults(against(noisy, x, lambda x: noisy(x) * 1.0001)) == [("served", "values")]
+
+
+def test_a_softmax_over_masked_scores_is_rounding():
+    def by_powers_of_two(scores):
+        powers = torch.exp2((scores - scores.amax(1, keepdim=True)) * 1.4426950408889634)
+        return powers / powers.sum(1, keepdim=True)
+
+    scores = (torch.randn(8, 64) * 10).index_fill(1, torch.tensor([3]), -torch.inf)
+    assert against(lambda scores: scores.softmax(1), scores, by_powers_of_two).verdict == "rounding"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samebits import floats
 from samebits.inputs.call import Call
-from samebits.reference import lists, modes
+from samebits.reference import lists, modes, signs
 from samebits.reference.limits import TIE_GAIN
 from samebits.reference.model import NoReference, Reference, Truth
 from samebits.reference.novelty import Unexplained
@@ -160,6 +160,10 @@ class Envelope:
                 place = modes.first_unexplained(values, spread.truth, new, moving, radius, outputs, self.runs)
             if place is not None:
                 return _beyond(Unexplained(path, spread.position(place)))
+        if self.truth.events.arbitrary_signs and (
+            split := signs.first_split(spreads, observed, map(self.simulated, range(self.runs)))
+        ):
+            return _beyond(split)
         return excess
 
     def _plain_first(self) -> Iterator[tuple[Leaves, float]]:

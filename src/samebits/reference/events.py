@@ -10,11 +10,13 @@ from samebits.reference.shadow import Shadow
 from samebits.reference.widening import Operation, is_float
 
 _RANKINGS = {"topk", "sort"}
+_ARBITRARY_SIGNS = {"_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_qr"}
 _STEPS = {
     *_RANKINGS,
     *("floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "remainder", "fmod", "floor_divide", "histc"),
     *("argmax", "argmin", "max", "min", "_local_scalar_dense"),
-    *("_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_qr"),
+    *_ARBITRARY_SIGNS,
+    *("linalg_eigvals", "_linalg_eigvals"),
 }
 # These give integers or booleans that rounding does not move, or that no model reads.
 _NO_CHOICE = ("eq", "ne", "is", "any", "all", "max_pool", "adaptive_max_pool", "_embedding_bag")
@@ -24,6 +26,8 @@ _NO_CHOICE = ("eq", "ne", "is", "any", "all", "max_pool", "adaptive_max_pool", "
 class Events:
     chooses: bool = False
     """Some operator turns a small change into a step: a threshold, a ranking, a floor or an arbitrary sign."""
+    arbitrary_signs: bool = False
+    """Some operator gives vectors that are as right when negated."""
     rankings: set[tuple[int, ...]] = field(default_factory=set)
     """The shape of each sort, top-k or suppression, up to and with the axis that it orders."""
     overflow: tuple[str, float] | None = None
@@ -40,6 +44,7 @@ class WatchedShadow(Shadow):
         integers = any(isinstance(result, Tensor) and not is_float(result) for result in results)
         if operation.floats:
             events.chooses |= name in _STEPS or (integers and not name.startswith(_NO_CHOICE))
+        events.arbitrary_signs |= name in _ARBITRARY_SIGNS
         if name in _RANKINGS:
             events.chooses = True
             place = 2 if name == "topk" else 1

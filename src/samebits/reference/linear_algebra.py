@@ -132,6 +132,11 @@ def _basis(vectors: Tensor, signs: Tensor, size: float, noise: Noise) -> Tensor:
 def eigenvectors(operation: Operation, values: list[Any], noise: Noise) -> list[Any]:
     size = 2 * _size(values[0], noise)
     eigenvalues, *vectors = _iterated(operation, values, noise)
+    if eigenvalues.is_complex():
+        # The eigenvalues of a general matrix come in no promised order.
+        order = noise.draws(eigenvalues).argsort(descending=noise.gain < 0)
+        eigenvalues = eigenvalues.gather(-1, order)
+        vectors = [columns.take_along_dim(order[..., None, :], -1) for columns in vectors]
     if vectors and vectors[0].numel():
         vectors = [_basis(vectors[0], _column_signs(vectors[0], eigenvalues.shape[-1], noise), size, noise)]
     return [eigenvalues, *vectors]
