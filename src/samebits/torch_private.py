@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -164,6 +165,7 @@ def decomposition(func: OpOverload) -> Callable[..., Any] | None:
     return decomposition_table.get(func)
 
 
+@cache
 def argument_defaults(func: OpOverload) -> dict[str, Any]:
     """Each argument of the operator by name, in order, with its default or None."""
     return {argument.name: argument.default_value for argument in func._schema.arguments}

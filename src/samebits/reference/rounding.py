@@ -18,7 +18,8 @@ from samebits.reference.widening import PRODUCTS, Operation, Widening, is_float,
 _CORRECTLY_ROUNDED = {"add", "sub", "rsub", "mul", "div", "sqrt", "reciprocal", "_to_copy", "copy"}
 _AVERAGING = ("avg_pool", "_adaptive_avg_pool")
 _LONG = 32
-# These round along the way, even where their true result happens to fit the dtype.
+_ADDING = {"index_add", "scatter_add", "trace"}
+_TOTALS = ("sum", "mean", "add")
 _STEPWISE = (
     *("native_layer_norm", "native_group_norm", "native_batch_norm", "_native_batch_norm", "var", "std"),
     *(*_AVERAGING, "addcmul", "addcdiv", "lerp", "remainder", "fmod"),
@@ -57,7 +58,7 @@ def _any_operator(operation: Operation, values: list[Any], noise: Noise) -> list
     """Noise for an operator without a model of its own: none where its result is exact."""
     exact, dtype = operation.run(values), noise.dtype
     simple = operation.name in _CORRECTLY_ROUNDED and "alpha" not in operation.kwargs
-    stepwise = operation.name.startswith(_STEPWISE) and not summing.are_counts(values[0])
+    stepwise = _is_stepwise(operation, values)
     constants = [place for place, value in enumerate(values) if operation.pointwise and _is_rounded(value, dtype)]
     inexact = []
     # One inexact element settles it for any operator but a simple one, and the first few nearly always have one.
@@ -69,6 +70,14 @@ def _any_operator(operation: Operation, values: list[Any], noise: Noise) -> list
     if simple and inexact:
         moved = [torch.where(mask, new, old) for old, new, mask in zip(exact, moved, inexact, strict=True)]
     return [_within_range(new, old, dtype) if is_float(new) else new for old, new in zip(exact, moved, strict=True)]
+
+
+def _is_stepwise(operation: Operation, values: list[Any]) -> bool:
+    """Whether it rounds along the way, even where its true result happens to fit the dtype."""
+    if operation.name.startswith(_STEPWISE):
+        return not summing.are_counts(values[0])
+    adds = operation.name in _ADDING or operation.argument("accumulate") or operation.argument("reduce") in _TOTALS
+    return bool(adds) and not all(summing.are_counts(values[place]) for place in operation.floats)
 
 
 def _move(

@@ -43,11 +43,11 @@ def product(operation: Operation, values: list[Any], noise: Noise) -> list[Any]:
     size = noise.size(0.3 + 0.07 * math.sqrt(terms))
     if (drift := _stagnation(data, terms)) > 1 and (drift := min(drift, _stagnation(weight, terms))) > 1:
         size += noise.inner * drift
-    scale = result.abs()
-    if bias is not None:
-        # A bias that cancels the products leaves the rounding of both.
-        scale = torch.maximum(scale, bias.abs() * (abs(operation.argument("beta")) if first else 1))
-    return [noise.blurred(result, scale.nan_to_num_(0, 0).mul_(size))]
+    result = noise.shaken(result, size)
+    if bias is None:
+        return [result]
+    # A bias that cancels the products leaves the rounding of both.
+    return [noise.blurred(result, bias.abs().nan_to_num_(0, 0) * (size * abs(operation.argument("beta") or 1)))]
 
 
 def total(operation: Operation, values: list[Any], noise: Noise) -> list[Any]:
@@ -117,12 +117,14 @@ def _along(profile: Tensor, axis: int, data: Tensor) -> Tensor:
 
 def _as_summed(data: Tensor, axis: int, terms: int, noise: Noise) -> Tensor:
     """`data`, changed so that its exact sums along `axis` err as sums of `terms` terms do."""
-    length, root, most = data.shape[axis], math.sqrt(terms), max(_LANES)
-    lanes = sum(noise.draws(data.new_empty(count)).repeat(most // count) * size for count, size in _LANES.items())
-    lanes = (1 + torch.as_tensor(lanes) * (root * noise.inner * noise.gain)).repeat(-(-length // most))[:length]
+    length, root = data.shape[axis], math.sqrt(terms)
     alone = math.hypot(0.7 * noise.stored, noise.inner * (0.3 + 0.05 * root))
+    if length == 1:
+        return noise.shaken(data, math.hypot(alone, 0.7 * noise.stored))
     factors = _walk(data, axis, terms, noise).add_(noise.draws(data), alpha=alone * noise.gain)
-    return data * factors.add_(_along(lanes, axis, data))
+    few, many = (noise.draws(data.new_empty(count)) * size for count, size in _LANES.items())
+    lanes = (many.view(-1, len(few)) + few).mul_(root * noise.inner * noise.gain).add_(1)
+    return data * factors.add_(_along(lanes.expand(length // len(many) + 1, -1, -1).flatten()[:length], axis, data))
 
 
 def as_gathered(data: Tensor, terms: float, noise: Noise) -> Tensor:
