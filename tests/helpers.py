@@ -1,8 +1,10 @@
 import pytest
+import torch
 
 import samebits as sb
 
 MISSING = {each.name: each.missing for each in sb.list_backends()}
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch cannot make TorchScript")
 
 
 def needs(name, spec=None):

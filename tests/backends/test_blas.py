@@ -55,8 +55,10 @@ def test_mkl_is_called_as_pytorch_calls_it(library, classifier, images, rows):
 
 @pytest.mark.skipif(any(MISSING[name] for name in ("mkl", "blis", "eigen")), reason="needs MKL, BLIS and Eigen")
 def test_the_libraries_stay_apart_in_one_process(classifier, images):
+    # Two libraries may add in the same order at one batch size, as MKL 2026 and BLIS do for one image.
     outputs = {
-        sb.run(classifier, images[:1] / 255, on).numpy().tobytes() for on in ("mkl", "openblas", "blis", "eigen")
+        tuple(sb.run(classifier, images[:rows] / 255, on).numpy().tobytes() for rows in (1, 16))
+        for on in ("mkl", "openblas", "blis", "eigen")
     }
     assert len(outputs) == 4
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import faults
+from helpers import faults, needs_torchscript
 from torch import nn
 
 import samebits as sb
@@ -10,8 +10,7 @@ from samebits.backends.openvino import can_trace
 from samebits.models.copying import weights_digest
 
 OPENVINO, TORCHSCRIPT = "openvino:dtype=f32", "onnxruntime:exporter=torchscript"
-traced_by_openvino = pytest.mark.skipif(not can_trace(), reason="this PyTorch has no torch.jit.trace")
-TRACERS = [pytest.param(OPENVINO, marks=traced_by_openvino), TORCHSCRIPT]
+TRACERS = [pytest.param(OPENVINO, marks=needs_torchscript), TORCHSCRIPT]
 
 
 def mean_by_hand(x):
@@ -54,7 +53,7 @@ def test_a_conversion_that_raises_on_another_shape_is_made_again_with_a_note(bac
     assert "fails on float32 (2, 6, 3)" in result.sides[1].evidence.notes[0]
 
 
-@traced_by_openvino
+@needs_torchscript
 def test_a_trace_of_one_token_does_not_serve_longer_texts():
     def model(tokens):
         return tokens.float().cumsum(1) if tokens.shape[1] > 1 else tokens.float()
@@ -62,7 +61,7 @@ def test_a_trace_of_one_token_does_not_serve_longer_texts():
     assert sb.compare(model, [torch.randint(9, (2, length)) for length in (1, 3, 5)], ["eager", OPENVINO]).ok
 
 
-@traced_by_openvino
+@needs_torchscript
 def test_open_axes_that_never_varied_are_said_to_be_untested():
     (note,) = sb.compare(mean_by_hand, sequences(4, 4), ["eager", OPENVINO]).sides[1].evidence.notes
     assert ("untested" in note, "4 on axis 1" in note) == (True, True)
@@ -84,3 +83,8 @@ def test_converting_leaves_the_runners_module_as_it_was(backend):
         output = parsed.runner(model, parsed.options, torch.float32).forward(sb.Call(x := sequences(4)[0]))
         torch.testing.assert_close(output, model(x))
     assert weights_digest(model) == before
+
+
+def test_locate_says_that_a_fresh_conversion_is_sound():
+    found = sb.locate(mean_by_hand, sequences(4, 6), ["eager", TORCHSCRIPT])
+    assert "a conversion made from that call is sound" in found.skipped[0]

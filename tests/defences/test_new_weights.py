@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from helpers import needs
+from helpers import needs, needs_torchscript
 from torch import nn
 
 import samebits as sb
@@ -145,6 +145,7 @@ def test_noisy_tokens_follow_the_model():
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_a_scripted_model_is_followed_too():
     supervised = sb.supervisor(model := torch.jit.script(network(0)))
     supervised(X)

@@ -161,6 +161,11 @@ class _Search:
                 "a fresh export is sound on that call, so the fault is in your file: "
                 "export it again, from these weights and in eval mode."
             )
+        if issubclass(backend.runner, Exported) and not outcome.doubt:
+            raise CannotRun(
+                "a conversion made from that call is sound, so the fault depends on the input that the model was "
+                "converted from: look for a size, a branch or a state that becomes a constant."
+            )
         reason = outcome.doubt or "it needs earlier calls or a KV cache."
         raise CannotRun(f"the fault does not show in one plain call of the model: {reason}")
 

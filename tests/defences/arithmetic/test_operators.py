@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from helpers import needs_torchscript
 from torch import nn
 from torch.nn import functional as F
 
@@ -138,6 +139,7 @@ def test_an_operator_without_a_rule_is_refused_by_name(function, name, x):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_torchscript_is_refused(x):
     traced = torch.jit.trace(torch.exp, x)
     with pytest.raises(sb.NotExact, match="exp runs in TorchScript"):
@@ -147,6 +149,7 @@ def test_torchscript_is_refused(x):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_torchscript_is_refused_on_a_later_call_too(x):
     scripted = torch.jit.script(nn.Tanh())
     exact = sb.exact(lambda x, run=scripted.forward: x if len(x) > 1 else run(x))
