@@ -167,3 +167,34 @@ def test_a_classifier_with_a_choice_takes_no_more_simulations(mlp, x):
         ruling = rule(classify, x, dict(zip("01", classify(x), strict=True)))
     assert (ruling.fault, ruling.stepped) == (None, [])
     assert ruling.envelope.runs <= 3
+
+
+@pytest.mark.parametrize(
+    ("spoil", "passes"),
+    [
+        (lambda axes: axes * torch.tensor([1, -1, -1, 1]), True),
+        (lambda axes: axes * torch.tensor([[1], [-1], [1], [1]]), False),
+        (torch.abs, False),
+        (lambda axes: axes * 0.9, False),
+        (lambda axes: axes.mT, False),
+    ],
+)
+def test_an_eigenvector_may_change_its_sign_but_only_as_a_whole(spoil, passes):
+    def axes(points):
+        return torch.linalg.eigh(points.mT @ points).eigenvectors
+
+    points = torch.randn(3, 20, 4)
+    assert (rule(axes, points, {"": spoil(axes(points))}).fault is None) == passes
+
+
+def test_an_unsorted_top_k_may_come_in_any_order_but_keeps_its_pairs():
+    scores = torch.randn(3, 30)
+    values, indices = scores.topk(6)
+
+    def passes(values, indices):
+        return rule(lambda x: tuple(x.topk(6, sorted=False)), scores, {"0": values, "1": indices}).fault is None
+
+    assert passes(values, indices)
+    assert passes(values.flip(1), indices.flip(1))
+    assert not passes(values.flip(1), indices)
+    assert not passes(*(output[:, 1:] for output in scores.topk(7)))
