@@ -246,3 +246,12 @@ def set_flag(owner: object, name: str, value: object) -> None:
     """Set an attribute, even one of `torch.backends` after importing PyTorch's test utilities has frozen those."""
     with torch.backends.__allow_nonbracketed_mutation():
         setattr(owner, name, value)
+
+
+@contextmanager
+def without_operator_modes() -> Iterator[None]:
+    """Run operators as PyTorch itself would, unseen by whatever watches or replaces them."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes():
+        yield

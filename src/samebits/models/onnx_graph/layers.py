@@ -1,9 +1,10 @@
 """Normalisation and attention."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.models.onnx_graph.table import operator, require
+from samebits.models.onnx_graph.table import at_least_single, operator, require
 
 _EPSILON = 9.999999747378752e-06
 
@@ -26,9 +27,16 @@ def _batch_norm(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Tensor:
-    require(outputs == 1 and spatial and not training_mode)
-    return functional.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
+) -> list[Tensor]:
+    require(spatial and (outputs == 1 or training_mode))
+    wide, running = at_least_single(x), []
+    if training_mode:
+        spread, centre = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
+        pairs = ((mean, centre), (variance, spread))
+        running = [(old * momentum + new * (1 - momentum)).to(old.dtype) for old, new in pairs]
+        mean, variance = centre, spread
+    mean, variance, scale, bias = (vector.to(wide.dtype) for vector in (mean, variance, scale, bias))
+    return [functional.batch_norm(wide, mean, variance, scale, bias, eps=epsilon).to(x.dtype), *running]
 
 
 @operator("LayerNormalization")
@@ -56,14 +64,22 @@ def _rms_norm(x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = _EPSILO
 def _group_norm(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = _EPSILON, stash_type: int = 1
 ) -> Tensor:
-    require(len(scale) == x.shape[1])
+    # In opset 18 they are given for each group, and later for each channel.
+    scale, bias = (vector.repeat_interleave(x.shape[1] // len(vector)) for vector in (scale, bias))
     return functional.group_norm(x, num_groups, scale, bias, epsilon)
 
 
 @operator("LRN")
 def _lrn(x: Tensor, *, size: int, alpha: float = 9.999999747378752e-05, beta: float = 0.75, bias: float = 1) -> Tensor:
-    require(size % 2)
-    return functional.local_response_norm(x, size, alpha, beta, bias)
+    wide = at_least_single(x)
+    squares = functional.pad(wide.square().movedim(1, -1), ((size - 1) // 2, size // 2))
+    return (wide / (bias + alpha * squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)) ** beta).to(x.dtype)
+
+
+@operator("LpNormalization")
+def _lp_normalise(x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
+    norm = torch.linalg.vector_norm(at_least_single(x), p, axis, True)
+    return (x / norm.where(norm != 0, 1)).to(x.dtype)
 
 
 @operator("Attention")

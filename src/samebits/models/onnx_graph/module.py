@@ -16,8 +16,17 @@ from samebits.floats import distance, dtype_name
 from samebits.inputs.call import repeated_rows
 from samebits.inputs.sample import Needs
 from samebits.models.model import Model
-from samebits.models.onnx_graph.program import Frame, Program
-from samebits.models.onnx_graph.reading import DTYPES, from_array, is_quantised, load_sidecars, read_model
+from samebits.models.onnx_graph.program import Frame, Program, Scope
+from samebits.models.onnx_graph.reading import (
+    DTYPES,
+    TEXT,
+    from_array,
+    is_quantised,
+    load_sidecars,
+    opsets_of,
+    read_model,
+    read_tensor,
+)
 
 
 @dataclass(frozen=True)
@@ -79,16 +88,15 @@ class OnnxModule(nn.Module):
         self.weights, self._unreadable = nn.ParameterDict(), list[str]()
         # It follows a cast of the module, and then tells the graph's own casts what float32 has become.
         self.register_buffer("single", torch.zeros(1), persistent=False)
-        opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 1)
-        self._program = Program(model.graph, opset, self._keep)
+        self._program = Program(model.graph, opsets_of(model), self._keep)
         ports = [_Input.of(each) for each in model.graph.input if each.name in self._program.inputs]
         self.outline = Outline(ports, self._program.outputs)
 
     def _keep(self, name: str, tensor: Any) -> str:
         if tensor.data_type in DTYPES:
-            values = from_array(optional_module("onnx.numpy_helper", "onnx").to_array(tensor))
+            values = read_tensor(tensor)
         else:
-            self._unreadable.append(name)
+            self._unreadable += [name] * (tensor.data_type != TEXT)
             values = from_array(np.frombuffer(tensor.SerializeToString(), np.uint8))
         key = f"{len(self.weights)}:{name.replace('.', '_')}"
         self.weights[key] = nn.Parameter(values, requires_grad=False)
@@ -102,27 +110,30 @@ class OnnxModule(nn.Module):
         inputs = [each.to(frame.single if port.dtype == torch.float32 else port.dtype) for each, port in given]
         fixed, have = {port.shape[0] for port in ports if port.shape}, {len(each) for each in inputs if each.ndim}
         if len(fixed) != 1 or len(have) != 1 or fixed in (have, {None}):
-            return self.outline.structure(self._program.run(inputs, {}, frame))
+            return self.outline.structure(self._run(inputs, frame))
         built, rows = fixed.pop() or 1, have.pop()
         if rows < built and rows not in self._program.shrinks:
             # In another thread, since the float64 run that may be watching this one is many times slower.
             with ThreadPoolExecutor(1) as plain:
                 self._program.shrinks[rows] = plain.submit(self._shrinks, inputs, frame, built, rows).result()
         if self._program.shrinks.get(rows):
-            return self.outline.structure(self._program.run(inputs, {}, replace(frame, shrink=(built, rows))))
+            return self.outline.structure(self._run(inputs, replace(frame, shrink=(built, rows))))
         return self.outline.structure(self._padded(inputs, frame, built, rows))
+
+    def _run(self, inputs: list[Tensor], frame: Frame) -> list[Any]:
+        return [_as_output(value) for value in self._program.run(inputs, Scope(), frame)]
 
     def _padded(self, inputs: list[Tensor], frame: Frame, built: int, rows: int) -> list[Tensor]:
         """A graph with a fixed batch size gets that many samples at a time, as it does from the runtimes."""
         chunks = repeated_rows(rows, built)
-        parts = [self._program.run([each[at] if each.ndim else each for each in inputs], {}, frame) for at in chunks]
+        parts = [self._run([each[at] if each.ndim else each for each in inputs], frame) for at in chunks]
         return [torch.cat(each)[:rows] for each in zip(*parts, strict=True)]
 
     @torch.no_grad()
     def _shrinks(self, inputs: list[Tensor], frame: Frame, built: int, rows: int) -> bool:
         """The reference often wants one sample, and padding that to a whole batch would multiply its cost."""
         try:
-            shrunk = self._program.run(inputs, {}, replace(frame, shrink=(built, rows)))
+            shrunk = self._run(inputs, replace(frame, shrink=(built, rows)))
             # Once single samples are known to be right, they are the cheaper thing to check against.
             size = 1 if self._program.shrinks.get(1) else built
             expected = self._padded(inputs, replace(frame, shrink=(built, size)), size, rows)
@@ -133,6 +144,13 @@ class OnnxModule(nn.Module):
         except Exception:
             return False
         return True
+
+
+def _as_output(value: Any) -> Any:
+    """A sequence as a list, and text as a runtime's text is compared."""
+    if isinstance(value, tuple):
+        return [_as_output(item) for item in value]
+    return from_array(value) if isinstance(value, np.ndarray) else value
 
 
 def load_onnx(spec: str) -> Model:

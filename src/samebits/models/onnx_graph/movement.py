@@ -3,17 +3,19 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.models.onnx_graph.table import OPERATORS, numbers, operator, require
+from samebits.models.onnx_graph.table import OPERATORS, along, dtype_of, numbers, operator, require
 
 OPERATORS |= {
     "Identity": lambda x: x,
     "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.long, device=x.device),
     "Size": lambda x: torch.tensor(x.numel(), device=x.device),
-    "Concat": lambda *inputs, axis: torch.cat(inputs, axis),
+    "Concat": lambda *inputs, axis: torch.cat(inputs, axis) if inputs[1:] else inputs[0],
+    "NonZero": lambda x: x.nonzero().T,
     "Transpose": lambda x, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
     "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
     "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(numbers(axes)),
@@ -28,10 +30,39 @@ def _from_start(indices: Tensor, length: int) -> Tensor:
     return torch.where(indices < 0, indices + length, indices).long()
 
 
+@operator("Constant")
+def _constant(*, single: torch.dtype, **attributes: Any) -> Any:
+    ((kind, value),) = attributes.items()
+    require(kind != "sparse_value", "a sparse value")
+    if kind.startswith("value_string"):
+        return np.array(value, object)
+    return value if kind == "value" else torch.tensor(value, dtype=single if "float" in kind else torch.long)
+
+
 @operator("Dropout")
-def _dropout(x: Tensor, ratio: Any = None, training_mode: Any = None, seed: int = 0, *, outputs: int) -> Tensor:
-    require(outputs == 1 and not training_mode)
-    return x
+def _dropout(
+    x: Tensor, ratio: Any = None, training_mode: Any = None, seed: int = 0, *, outputs: int, opset: int
+) -> list[Tensor]:
+    require(opset >= 7 and (not training_mode or (ratio is not None and not ratio)), "random training")
+    require(outputs == 1 or opset >= 12, "a mask")
+    return [x] if outputs == 1 else [x, torch.ones_like(x, dtype=torch.bool)]
+
+
+@operator("EyeLike")
+def _eye_like(x: Tensor, *, single: torch.dtype, dtype: int = 0, k: int = 0) -> Tensor:
+    rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+    return (rows[:, None] + k == columns).to(dtype_of(dtype, single) if dtype else x.dtype)
+
+
+@operator("OneHot")
+def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int = -1) -> Tensor:
+    hot = _from_start(indices.long(), int(depth))[..., None] == torch.arange(int(depth), device=indices.device)
+    return values[hot.long()].movedim(-1, axis)
+
+
+@operator("Compress")
+def _compress(x: Tensor, condition: Tensor, axis: int | None = None) -> Tensor:
+    return (x.flatten() if axis is None else x).index_select(axis or 0, condition.nonzero().flatten())
 
 
 @operator("ConstantOfShape")
@@ -47,7 +78,7 @@ def _reshape(x: Tensor, shape: Any, allowzero: int = 0) -> Tensor:
 @operator("Unsqueeze")
 def _unsqueeze(x: Tensor, axes: Any) -> Tensor:
     rank = x.ndim + len(numbers(axes))
-    for axis in sorted(each % rank for each in numbers(axes)):
+    for axis in sorted(axis % rank for axis in numbers(axes)):
         x = x.unsqueeze(axis)
     return x
 
@@ -61,20 +92,30 @@ def _gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 @operator("GatherND")
 def _gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
-    require(not batch_dims)
-    return x[indices.unbind(-1)]
+    batch = [
+        along(torch.arange(size, device=x.device), axis, indices[..., 0])
+        for axis, size in enumerate(x.shape[:batch_dims])
+    ]
+    return x[(*batch, *indices.long().unbind(-1))]
 
 
 @operator("ScatterND")
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
-    require(reduction in ("none", "add"))
-    return x.index_put(indices.unbind(-1), updates, accumulate=reduction == "add")
+    if reduction in ("none", "add"):
+        return x.index_put(indices.long().unbind(-1), updates, accumulate=reduction == "add")
+    places = torch.arange(x.numel(), device=x.device).view(x.shape)[indices.long().unbind(-1)]
+    return _scatter(x.flatten(), places.flatten(), updates.flatten(), 0, reduction).view(x.shape)
 
 
+@operator("Scatter")
 @operator("ScatterElements")
 def _scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduction: str = "none") -> Tensor:
-    require(reduction in ("none", "add"))
-    return (x.scatter if reduction == "none" else x.scatter_add)(axis, _from_start(indices, x.shape[axis]), updates)
+    places = _from_start(indices, x.shape[axis])
+    if reduction == "none":
+        return x.scatter(axis, places, updates)
+    require(reduction != "mean" or x.is_floating_point(), "the mean of integers")
+    name = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}[reduction]
+    return x.scatter_reduce(axis, places, updates, name)
 
 
 @operator("Slice")
@@ -96,20 +137,22 @@ def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = Non
 def _split(x: Tensor, split: Any = None, axis: int = 0, num_outputs: int = 0, *, outputs: int) -> list[Tensor]:
     length = x.shape[axis]
     size = -(-length // outputs)
-    return list(x.split(numbers(split) or [max(0, min(size, length - size * each)) for each in range(outputs)], axis))
+    return list(x.split(numbers(split) or [max(0, min(size, length - size * part)) for part in range(outputs)], axis))
 
 
 @operator("Pad")
 def _pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, mode: str = "constant") -> Tensor:
-    along, amounts = numbers(axes) or list(range(x.ndim)), numbers(pads)
-    for axis, before, after in zip(along, amounts[: len(along)], amounts[len(along) :], strict=True):
+    padded, amounts = numbers(axes) or list(range(x.ndim)), numbers(pads)
+    for axis, before, after in zip(padded, amounts[: len(padded)], amounts[len(padded) :], strict=True):
         if not (before or after):
             continue
         if mode == "constant":
             fill = value.item() if isinstance(value, Tensor) else value
-            x = functional.pad(x, [0, 0] * (x.ndim - 1 - axis % x.ndim) + [before, after], value=fill)
+            later = [0, 0] * (x.ndim - 1 - axis % x.ndim)
+            x = functional.pad(x, [*later, max(0, before), max(0, after)], value=fill)
+            x = x.narrow(axis, max(0, -before), x.shape[axis] + min(0, before) + min(0, after))
             continue
-        require(min(before, after) >= 0)
+        require(min(before, after) >= 0, f"negative pads in the mode {mode}")
         last, places = x.shape[axis] - 1, torch.arange(-before, x.shape[axis] + after, device=x.device)
         mirrored = last - (places % max(1, 2 * last) - last).abs()
         x = x.index_select(
@@ -123,3 +166,9 @@ def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
     if mode == "DCR":
         x = x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
     return functional.pixel_shuffle(x, blocksize)
+
+
+@operator("SpaceToDepth")
+def _space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+    x = functional.pixel_unshuffle(x, blocksize)
+    return x.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2) if mode == "DCR" else x

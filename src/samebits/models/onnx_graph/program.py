@@ -2,29 +2,40 @@
 
 import contextlib
 import inspect
-import itertools
 import math
-from collections import ChainMap
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from samebits.errors import optional_module
-from samebits.models.onnx_graph import arithmetic, layers, movement, recurrent, windows  # noqa: F401 (they fill the table)
-from samebits.models.onnx_graph.evaluator import evaluate
-from samebits.models.onnx_graph.table import OPERATORS, Unusual
+from samebits.models.onnx_graph import (  # noqa: F401 (they fill the table)
+    arithmetic,
+    classical,
+    control,
+    forests,
+    layers,
+    movement,
+    quantising,
+    recurrent,
+    sampling,
+    windows,
+)
+from samebits.models.onnx_graph.evaluator import evaluate, is_trusted
+from samebits.models.onnx_graph.functions import defining_model
+from samebits.models.onnx_graph.reading import DTYPES, opsets_of, read_tensor
+from samebits.models.onnx_graph.shapes import SHAPE_INPUTS, SMALL, is_exact
+from samebits.models.onnx_graph.table import EXTRAS, OPERATORS, Unusual
+from samebits.torch_private import without_operator_modes
 
 Keep = Callable[[str, Any], str]
 """Stores a TensorProto among the module's weights, and returns its name there."""
-_STANDARD = ("", "ai.onnx")
-
-
-@dataclass(frozen=True)
-class _Weight:
-    name: str
+_ML = "ai.onnx.ml"
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
 @dataclass(frozen=True)
@@ -37,12 +48,40 @@ class Frame:
     """The batch size that is built into the graph, and a smaller one to run it at."""
 
 
+_AS_WRITTEN = Frame({}, torch.float32)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The values that a graph's nodes can read, by name."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    as_written: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    """For the values that may be shape arithmetic in floats: computes each one in the file's own precision."""
+
+
+class _Constant:
+    """A tensor of the file. Small ones and text are also held here, where no cast of the module reaches them."""
+
+    def __init__(self, name: str, tensor: Any, keep: Keep | None) -> None:
+        self._key = keep(name, tensor) if keep else None
+        small = tensor.data_type in DTYPES and math.prod(tensor.dims) <= SMALL
+        self.literal = read_tensor(tensor) if small or not keep or tensor.data_type == tensor.STRING else None
+
+    def read(self, frame: Frame) -> Any:
+        if isinstance(self.literal, np.ndarray):
+            return self.literal
+        if self._key in frame.weights:
+            return frame.weights[self._key]
+        return self.literal.to(frame.single) if self.literal.dtype == torch.float32 else self.literal
+
+
 def _shrunk(op_type: str, inputs: list[Any], built: int, rows: int) -> list[Any]:
     """A guess at where the batch size was built in. The module checks the result before it relies on it."""
     if rows == built:
         return inputs
     if op_type == "Concat":
-        return [each[:rows] if each.ndim > 1 and len(each) == built else each for each in inputs]
+        return [part[:rows] if part.ndim > 1 and len(part) == built else part for part in inputs]
     if op_type not in ("Reshape", "Expand") or len(inputs) != 2 or not (shape := inputs[1].tolist()):
         return inputs
     if shape[0] % built or (op_type == "Reshape" and math.prod(shape) == inputs[0].numel()):
@@ -51,87 +90,125 @@ def _shrunk(op_type: str, inputs: list[Any], built: int, rows: int) -> list[Any]
 
 
 class _Node:
-    def __init__(self, node: Any, opset: int, keep: Keep) -> None:
-        self.op_type, self._domain, self._opset = str(node.op_type), str(node.domain), opset
-        self._inputs, self.outputs = list(node.input), list(node.output)
-        while self._inputs and not self._inputs[-1]:
-            self._inputs.pop()
-        self._attributes = {each.name: _attribute(each, self.outputs[0], opset, keep) for each in node.attribute}
-        inner = (each.reads for each in self._attributes.values() if isinstance(each, Program))
+    def __init__(self, node: Any, opsets: Mapping[str, int], keep: Keep | None) -> None:
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        self._name = f"{domain}.{node.op_type}".removeprefix(".")
+        self._opsets, self._opset = opsets, opsets.get(domain, 1)
+        self._inputs, self._outputs = list(node.input), list(node.output)
+        for names in (self._inputs, self._outputs):
+            while names and not names[-1]:
+                names.pop()
+        self._attributes = {item.name: _attribute(item, node, opsets, keep) for item in node.attribute}
+        inner = [graph.reads for graph in self._attributes.values() if isinstance(graph, Program)]
         self.reads: set[str] = set(self._inputs).union(*inner)
-        self._content = "" if self.op_type in ("Constant", "If", "Loop") else node.SerializeToString().hex()
+        large = any(isinstance(item, _Constant) and item.literal is None for item in self._attributes.values())
+        self._may_size = not (inner or large or domain or self._name in ("Shape", "Size"))
+        # These have no other form to fall back on, and may be large.
+        self._content = b"" if domain == _ML or self._name in ("Constant", "If", "Loop") else node.SerializeToString()
+        self._cache: dict[Any, Any] = {}
         self._extras: set[str] | None = None
-        if self._domain in _STANDARD and self.op_type in OPERATORS:
-            signature = inspect.signature(OPERATORS[self.op_type])
-            extras = {"opset", "outputs", "single"} & signature.parameters.keys()
+        if self._name in OPERATORS:
+            signature = inspect.signature(OPERATORS[self._name])
+            extras = EXTRAS & signature.parameters.keys()
             with contextlib.suppress(TypeError):
                 signature.bind(*self._inputs, **self._attributes, **dict.fromkeys(extras))
                 self._extras = extras
 
-    def run(self, values: Mapping[str, Tensor], frame: Frame) -> dict[str, Tensor]:
-        inputs: list[Any] = [values[name] if name else None for name in self._inputs]
-        inputs = _shrunk(self.op_type, inputs, *frame.shrink) if frame.shrink else inputs
-        attributes: dict[str, Any] = {
-            key: frame.weights[each.name] if isinstance(each, _Weight) else each
-            for key, each in self._attributes.items()
-        }
-        if self._domain not in (*_STANDARD, "ai.onnx.ml"):
-            raise NotImplementedError(f"{self._domain}'s {self.op_type} is no standard ONNX operator")
-        if self.op_type == "Constant":
-            ((kind, value),) = attributes.items()
-            results = [
-                value if kind == "value" else torch.tensor(value, dtype=frame.single if "float" in kind else None)
-            ]
-        elif self.op_type == "If":
-            results = attributes["then_branch" if inputs[0] else "else_branch"].run([], values, frame)
-        elif self.op_type == "Loop":
-            results = _loop(attributes["body"], [*inputs, None][: max(2, len(inputs))], values, frame)
-        elif (results := self._in_pytorch(inputs, attributes, frame)) is None:
-            results = evaluate(self.op_type, self._content, self._opset, [each for each in inputs if each is not None])
-            return dict(zip(filter(None, self.outputs), results, strict=True))
-        return dict(zip(self.outputs, results, strict=False))
+    def run(self, scope: Scope, frame: Frame) -> None:
+        """Add its outputs to the scope."""
+        inputs: list[Any] = [scope.values[name] if name else None for name in self._inputs]
+        for place in range(len(inputs))[SHAPE_INPUTS.get(self._name, slice(0))]:
+            if source := scope.as_written.get(self._inputs[place]):
+                with without_operator_modes():
+                    inputs[place] = source()
+        results = self._compute(_shrunk(self._name, inputs, *frame.shrink) if frame.shrink else inputs, scope, frame)
+        scope.values.update(zip(self._outputs, results, strict=False))
+        if self._may_size:
+            self._offer_as_written(inputs, results, scope)
 
-    def _in_pytorch(self, inputs: list[Any], attributes: dict[str, Any], frame: Frame) -> Any:
-        if self._extras is None:
-            return None
-        wanted = max(place for place, name in enumerate(self.outputs, 1) if name)
-        extras = {"opset": self._opset, "outputs": wanted, "single": frame.single}
-        try:
-            found = OPERATORS[self.op_type](*inputs, **attributes, **{key: extras[key] for key in self._extras})
-        except Unusual:
-            return None
-        return [found] if isinstance(found, Tensor) else found
+    def _offer_as_written(self, inputs: list[Any], results: list[Any], scope: Scope) -> None:
+        """Let a later node compute these outputs again, if they follow from small constants and integers alone."""
+        sources = [scope.as_written.get(name) for name in self._inputs]
+        if not all(source or is_exact(value) for source, value in zip(sources, inputs, strict=True)):
+            return
+        if not any(sources) and all(map(is_exact, results)):
+            return
+        exact = [None if source else value for source, value in zip(sources, inputs, strict=True)]
+
+        @cache
+        def again() -> list[Any]:
+            given = [source() if source else value for source, value in zip(sources, exact, strict=True)]
+            return self._compute(given, Scope(), _AS_WRITTEN)
+
+        for place, name in enumerate(self._outputs):
+            if name:
+                scope.as_written[name] = partial(lambda place: again()[place], place)
+
+    def _compute(self, inputs: list[Any], scope: Scope, frame: Frame) -> list[Any]:
+        """In PyTorch, or else by the graph that the standard defines the operator as, or else by its evaluator."""
+        attributes = {key: _bound(value, scope, frame) for key, value in self._attributes.items()}
+        trusted = partial(is_trusted, self._name, self._opset, attributes, inputs)
+        # PyTorch can move these types, but hardly computes with them.
+        unsigned = any(isinstance(value, Tensor) and value.dtype in _WIDE_UNSIGNED for value in inputs)
+        settings = ""
+        if self._extras is not None and not (unsigned and trusted()):
+            extras = {"opset": self._opset, "outputs": len(self._outputs), "single": frame.single, "cache": self._cache}
+            try:
+                found = OPERATORS[self._name](*inputs, **attributes, **{key: extras[key] for key in self._extras})
+                return found if isinstance(found, list) else [found]
+            except Unusual as unusual:
+                settings = str(unusual)
+        if trusted():
+            return evaluate(self._name, self._content, self._opset, inputs, frame.single)
+        if not settings and (definition := self._definition(inputs)):
+            given = Scope(scope.values | dict(zip(self._inputs, inputs, strict=True)), scope.as_written)
+            results = iter(definition.run([], given, frame))
+            return [next(results) if name else None for name in self._outputs]
+        if "." in self._name and not self._name.startswith("ai.onnx."):
+            raise NotImplementedError(f"{self._name} is no standard ONNX operator")
+        settings = settings or ("these settings" if self._name in OPERATORS else "")
+        raise NotImplementedError(
+            f"samebits has no reference for ONNX's {self._name}{' with ' * bool(settings)}{settings} "
+            f"in opset {self._opset}"
+        )
+
+    def _definition(self, inputs: list[Any]) -> "Program | None":
+        kinds = tuple((value.dtype, tuple(value.shape)) if isinstance(value, Tensor) else None for value in inputs)
+        if kinds not in self._cache:
+            model = defining_model(self._content, self._opsets, kinds) if self._content else None
+            with without_operator_modes():
+                self._cache[kinds] = model and Program(model.graph, opsets_of(model), None)
+        definition: Program | None = self._cache[kinds]
+        return definition
 
 
-def _attribute(attribute: Any, name: str, opset: int, keep: Keep) -> Any:
+def _attribute(attribute: Any, node: Any, opsets: Mapping[str, int], keep: Keep | None) -> Any:
     value = optional_module("onnx.helper", "onnx").get_attribute_value(attribute)
     if attribute.type == attribute.TENSOR:
-        return _Weight(keep(name, value))
+        constant = _Constant(node.output[0], value, keep)
+        return np.asarray(read_tensor(value)) if node.domain == _ML else constant
     if attribute.type == attribute.GRAPH:
-        return Program(value, opset, keep)
+        return Program(value, opsets, keep)
     if attribute.type == attribute.STRINGS:
-        return [each.decode(errors="replace") for each in value]
+        value = [text.decode(errors="replace") for text in value]
+    if node.domain == _ML and isinstance(value, list):
+        return np.array(value, {attribute.FLOATS: np.float32, attribute.INTS: np.int64}.get(attribute.type, object))
     return value.decode(errors="replace") if attribute.type == attribute.STRING else value
 
 
-def _loop(body: "Program", inputs: list[Any], outer: Mapping[str, Tensor], frame: Frame) -> list[Tensor]:
-    trips, condition, *state = inputs
-    going, gathered = torch.tensor(True) if condition is None else condition, []
-    for trip in itertools.count() if trips is None else range(int(trips)):
-        if condition is not None and not going:
-            break
-        going, *results = body.run([torch.tensor(trip), going, *state], outer, frame)
-        state = results[: len(state)]
-        gathered.append(results[len(state) :])
-    return [*state, *(torch.stack(each) for each in zip(*gathered, strict=True))]
+def _bound(attribute: Any, scope: Scope, frame: Frame) -> Any:
+    if isinstance(attribute, Program):
+        return partial(attribute.run, outer=scope, frame=frame)
+    return attribute.read(frame) if isinstance(attribute, _Constant) else attribute
 
 
 class Program:
-    def __init__(self, graph: Any, opset: int, keep: Keep) -> None:
-        self._weights = {each.name: keep(each.name, each) for each in graph.initializer}
-        self.inputs = [each.name for each in graph.input if each.name not in self._weights]
-        self.outputs = [each.name for each in graph.output]
-        self._nodes = [_Node(node, opset, keep) for node in graph.node]
+    def __init__(self, graph: Any, opsets: Mapping[str, int], keep: Keep | None) -> None:
+        """Without `keep`, it holds its own constants."""
+        self._constants = {tensor.name: _Constant(tensor.name, tensor, keep) for tensor in graph.initializer}
+        self.inputs = [port.name for port in graph.input if port.name not in self._constants]
+        self.outputs = [port.name for port in graph.output]
+        self._nodes = [_Node(node, opsets, keep) for node in graph.node]
         self._last_reader = {name: node for node in self._nodes for name in node.reads}
         self.reads: set[str] = {*self._last_reader, *self.outputs}
         self.shrinks: dict[int, bool] = {}
@@ -140,13 +217,20 @@ class Program:
     def __deepcopy__(self, memo: object) -> "Program":
         return self
 
-    def run(self, inputs: list[Tensor], outer: Mapping[str, Tensor], frame: Frame) -> list[Tensor]:
-        own = {name: frame.weights[key] for name, key in self._weights.items()}
-        own |= dict(zip(self.inputs, inputs, strict=True))
-        values = ChainMap(own, dict(outer))
+    def run(self, inputs: list[Any], outer: Scope, frame: Frame) -> list[Any]:
+        scope = Scope(dict(outer.values), dict(outer.as_written))
+        given = dict(zip(self.inputs, inputs, strict=True))
+        scope.values.update({name: constant.read(frame) for name, constant in self._constants.items()} | given)
+        literals = {name: constant.literal for name, constant in self._constants.items()}
+        # An input can be a size or a scale too, but a matrix is data.
+        vectors = {name: value if getattr(value, "ndim", 2) < 2 else None for name, value in given.items()}
+        for name, value in (literals | vectors).items():
+            scope.as_written.pop(name, None)
+            if isinstance(value, Tensor) and value.is_floating_point() and value.numel() <= SMALL:
+                scope.as_written[name] = partial(lambda value: value, value)
         for node in self._nodes:
-            own |= node.run(values, frame)
+            node.run(scope, frame)
             for name in node.reads:
                 if self._last_reader[name] is node and name not in self.outputs:
-                    own.pop(name, None)
-        return [values[name] for name in self.outputs]
+                    scope.values.pop(name, None)
+        return [scope.values[name] for name in self.outputs]

@@ -1,5 +1,6 @@
 """Read a user's ONNX file. Its weights may lie beside it, and nowhere else."""
 
+import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ DTYPES = {
     13: torch.uint64,
 }
 """By ONNX's number for each."""
+TEXT = 8
 _QUANTISED = ("DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "MatMulNBits", "QLinear")
 
 
@@ -78,8 +80,23 @@ def load_sidecars(model: Any, folder: Path) -> None:
         tensor.ClearField("data_location")
 
 
+def opsets_of(model: Any) -> dict[str, int]:
+    """The version of each domain. The default one is named by the empty string."""
+    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
+
+
+def read_tensor(tensor: Any) -> Any:
+    """A TensorProto of numbers as a tensor, or one of text as a NumPy array."""
+    values = optional_module("onnx.numpy_helper", "onnx").to_array(tensor)
+    return values.astype(object) if tensor.data_type == TEXT else from_array(values)
+
+
 def from_array(values: Any) -> Tensor:
+    """Text, such as class labels, becomes one integer for each string: equal strings give equal integers."""
     values = np.array(values, order="C")
+    if values.dtype.kind in "OU":
+        digests = [hashlib.blake2b(text.encode(), digest_size=6).hexdigest() for text in values.flat]
+        return torch.tensor([int(digest, 16) for digest in digests], dtype=torch.long).view(values.shape)
     if values.dtype.name == "bfloat16":
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(values)

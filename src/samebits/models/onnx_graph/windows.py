@@ -1,14 +1,13 @@
-"""Convolutions, pooling and resizing."""
+"""Convolutions and pooling."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.models.onnx_graph.table import OPERATORS, numbers, operator, require
+from samebits.models.onnx_graph.table import OPERATORS, along, at_least_single, lowest, numbers, operator, require
 
 Ints = Sequence[int] | None
 
@@ -18,7 +17,7 @@ class _Window:
 
     def __init__(self, x: Tensor, kernel: Sequence[int], strides: Ints, dilations: Ints, pads: Ints, auto_pad: str):
         self.rank = rank = x.ndim - 2
-        require(rank <= 3)
+        self.kernel = list(kernel)
         self.strides, self.dilations = list(strides or [1] * rank), list(dilations or [1] * rank)
         amounts = list(pads or [0] * 2 * rank)
         self.before, self.after = amounts[:rank], amounts[rank:]
@@ -28,12 +27,32 @@ class _Window:
             self.before = [(total + (auto_pad == "SAME_LOWER")) // 2 for total in totals]
             self.after = [total - before for total, before in zip(totals, self.before, strict=True)]
         self.even = self.before == self.after
+        self.spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, self.dilations, strict=True)]
+        self.inner = list(range(-rank, 0))
+        """The axes of `patches` that run over one window."""
+
+    def suits_pytorch(self, x: Tensor) -> bool:
+        """Whether PyTorch's own pools take it."""
+        modest = all(2 * amount <= size for amount, size in zip(self.before, self.kernel, strict=True))
+        return self.even and modest and self.rank <= 3 and x.is_floating_point()
 
     def padded(self, x: Tensor, value: float = 0, sign: int = 1) -> Tensor:
         pairs = reversed(list(zip(self.before, self.after, strict=True)))
         return functional.pad(x, [sign * amount for pair in pairs for amount in pair], value=value)
 
+    def patches(self, padded: Tensor, ceil_mode: int, beyond: float = 0) -> Tensor:
+        """Every window: (samples, channels, *positions, *kernel). With `ceil_mode`, the last may overhang."""
+        for axis, (span, step, gap) in enumerate(zip(self.spans, self.strides, self.dilations, strict=True)):
+            size = padded.shape[2 + axis]
+            last = (size - span + (step - 1) * ceil_mode) // step * step
+            if ceil_mode and last >= size - self.after[axis]:
+                last -= step
+            overhang = [0, 0] * (padded.ndim - 3 - axis) + [0, last + span - size]
+            padded = functional.pad(padded, overhang, value=beyond).unfold(2 + axis, span, step)[..., ::gap]
+        return padded
+
     def function(self, name: str) -> Callable[..., Tensor]:
+        require(self.rank <= 3)
         found: Callable[..., Tensor] = getattr(functional, f"{name}{self.rank}d")
         return found
 
@@ -67,15 +86,24 @@ def _conv_transpose(
     group: int = 1,
     kernel_shape: Ints = None,
     output_padding: Ints = None,
+    output_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    require(not auto_pad.startswith("SAME"))
-    window = _Window(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    window = _Window(x, weight.shape[2:], strides, dilations, pads, "NOTSET")
     whole = window.function("conv_transpose")(
-        x, weight, bias, window.strides, 0, output_padding or 0, group, window.dilations
+        x, weight, None, window.strides, 0, output_padding or 0, group, window.dilations
     )
-    return window.padded(whole, sign=-1)
+    if auto_pad.startswith("SAME") and not output_shape:
+        output_shape = [size * step for size, step in zip(x.shape[2:], window.strides, strict=True)]
+        # Runtimes differ on whether and where it is padded.
+        require(all(map(int.__ge__, whole.shape[2:], output_shape)), "a kernel narrower than its stride")
+    if output_shape:
+        totals = [size - wanted for size, wanted in zip(whole.shape[2:], output_shape[-window.rank :], strict=True)]
+        window.before = [max(0, total + (auto_pad != "SAME_UPPER")) // 2 for total in totals]
+        window.after = [total - before for total, before in zip(totals, window.before, strict=True)]
+    cropped = window.padded(whole, sign=-1)
+    return cropped if bias is None else cropped + along(bias, 1, x)
 
 
 @operator("MaxPool")
@@ -90,14 +118,39 @@ def _max_pool(
     pads: Ints = None,
     storage_order: int = 0,
     strides: Ints = None,
-) -> Tensor:
-    require(outputs == 1 and x.is_floating_point())
+) -> Tensor | list[Tensor]:
     window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    padding = window.before
-    if not window.even or any(2 * amount > size for amount, size in zip(padding, kernel_shape, strict=True)):
-        require(not ceil_mode)
-        x, padding = window.padded(x, -torch.inf), [0] * window.rank
-    return window.function("max_pool")(x, kernel_shape, window.strides, padding, window.dilations, bool(ceil_mode))
+    if outputs == 1 and window.suits_pytorch(x):
+        pool = window.function("max_pool")
+        return pool(x, kernel_shape, window.strides, window.before, window.dilations, bool(ceil_mode))
+    least = lowest(x.dtype)
+    patches = window.patches(window.padded(x, least), ceil_mode, least).flatten(-window.rank)
+    if outputs == 1:
+        return patches.amax(-1)
+    places = torch.arange(x.numel(), device=x.device).view(x.shape)
+    if storage_order:
+        places = places.view(*x.shape[:2], *x.shape[:1:-1]).permute(0, 1, *window.inner[::-1])
+    places = window.patches(window.padded(places, -1), ceil_mode, -1).flatten(-window.rank)
+    largest = patches.amax(-1, True)
+    first = ((patches == largest) & (places >= 0)).byte().argmax(-1, True)
+    return [largest.squeeze(-1), places.gather(-1, first).squeeze(-1)]
+
+
+@operator("MaxUnpool")
+def _max_unpool(
+    x: Tensor,
+    places: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    window = _Window(x, kernel_shape, strides, None, pads, "NOTSET")
+    axes = zip(x.shape[2:], window.strides, kernel_shape, window.before, window.after, strict=True)
+    inferred = [(size - 1) * step + kernel - before - after for size, step, kernel, before, after in axes]
+    shape = numbers(output_shape) or [*x.shape[:2], *inferred]
+    return x.new_zeros(math.prod(shape)).scatter(0, places.flatten(), x.flatten()).view(shape)
 
 
 @operator("AveragePool")
@@ -112,76 +165,38 @@ def _average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    require(set(window.dilations) == {1})
-    pool = window.function("avg_pool")
-    if window.even and all(2 * amount <= size for amount, size in zip(window.before, kernel_shape, strict=True)):
+    window, wide = _Window(x, kernel_shape, strides, dilations, pads, auto_pad), at_least_single(x)
+    # PyTorch's pool in three dimensions takes no kernel that is larger than the input.
+    if window.suits_pytorch(x) and window.rank < 3 and set(window.dilations) == {1}:
+        pool = window.function("avg_pool")
         return pool(x, kernel_shape, window.strides, window.before, bool(ceil_mode), bool(count_include_pad))
-    require(not ceil_mode)
-    means = pool(window.padded(x), kernel_shape, window.strides)
-    return means if count_include_pad else means / pool(window.padded(torch.ones_like(x)), kernel_shape, window.strides)
+    counted = window.padded(torch.ones_like(wide[:1, :1]), count_include_pad)
+    sums, counts = (window.patches(terms, ceil_mode).sum(window.inner) for terms in (window.padded(wide), counted))
+    return (sums / counts).to(x.dtype)
+
+
+@operator("LpPool")
+def _lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    p: float = 2,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    return _norm(window.patches(window.padded(x), ceil_mode), p, window.inner).squeeze(window.inner)
+
+
+def _norm(x: Tensor, order: float, axes: list[int]) -> Tensor:
+    return at_least_single(x).abs().pow(order).sum(axes, True).pow(1 / order).to(x.dtype)
 
 
 OPERATORS |= {
     "GlobalAveragePool": lambda x: x.mean(list(range(2, x.ndim)), True),
     "GlobalMaxPool": lambda x: x.amax(list(range(2, x.ndim)), True),
+    "GlobalLpPool": lambda x, p=2: _norm(x, p, list(range(2, x.ndim))),
 }
-
-
-@operator("Resize")
-def _resize(
-    x: Tensor,
-    roi: Any = None,
-    scales: Any = None,
-    sizes: Any = None,
-    *,
-    opset: int,
-    antialias: int = 0,
-    coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0,
-    keep_aspect_ratio_policy: str = "stretch",
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
-) -> Tensor:
-    rule = coordinate_transformation_mode
-    require(opset >= 11 and not (antialias or exclude_outside) and keep_aspect_ratio_policy == "stretch")
-    require(rule in ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric") and x.is_floating_point())
-    for axis, old in enumerate(x.shape):
-        scale = numbers(sizes)[axis] / old if numbers(sizes) else numbers(scales)[axis]
-        new = numbers(sizes)[axis] if numbers(sizes) else int(np.float32(old) * np.float32(scale))
-        if scale == 1:
-            continue
-        # Which pixel is nearest can hang on a tie, which runtimes break in float32.
-        places: Any = np.arange(new, dtype=np.float32) if mode == "nearest" else torch.arange(new).to(x)
-        if rule == "align_corners":
-            require(new == old * scale or numbers(sizes))
-            places = places * (old - 1) / max(1, new - 1)
-        elif rule == "asymmetric":
-            places = places / scale
-        else:
-            require(new > 1 or rule == "half_pixel")
-            places = (places + 0.5) / scale - 0.5
-        if mode == "nearest":
-            rounded = {"floor": np.floor(places), "ceil": np.ceil(places), "round_prefer_ceil": np.floor(places + 0.5)}
-            picked = torch.from_numpy(rounded.get(nearest_mode, np.ceil(places - 0.5))).long()
-            x = x.index_select(axis, picked.clamp(0, old - 1).to(x.device))
-        else:
-            x = _interpolated(x, axis, places, cubic_coeff_a if mode == "cubic" else None)
-    return x
-
-
-def _interpolated(x: Tensor, axis: int, places: Tensor, cubic: float | None) -> Tensor:
-    below, total = places.floor().long(), x.new_zeros(())
-    for offset in (0, 1) if cubic is None else (-1, 0, 1, 2):
-        gap = (places - (below + offset)).abs()
-        if cubic is None:
-            weight = 1 - gap
-        elif offset in (0, 1):
-            weight = ((cubic + 2) * gap - (cubic + 3)) * gap * gap + 1
-        else:
-            weight = cubic * (((gap - 5) * gap + 8) * gap - 4)
-        neighbours = x.index_select(axis, (below + offset).clamp(0, x.shape[axis] - 1))
-        total = total + neighbours * weight.view(-1, *[1] * (x.ndim - 1 - axis))
-    return total

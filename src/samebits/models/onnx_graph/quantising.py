@@ -1,0 +1,95 @@
+"""Operators between floats and integers of 8 bits or more."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.models.onnx_graph.reading import DTYPES
+from samebits.models.onnx_graph.table import OPERATORS, along, dtype_of, operator, require
+from samebits.torch_private import without_operator_modes
+
+
+def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """Scales or zero points for the whole tensor, for each place on an axis, or for each block, shaped to suit `x`."""
+    if block_size:
+        return values.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis])
+    return values.reshape(()) if values.numel() == 1 else along(values, axis, x)
+
+
+def _saturated(steps: Tensor, zero: Tensor, dtype: torch.dtype) -> Tensor:
+    limits = torch.iinfo(dtype)
+    return (steps.round().double() + zero.int()).clamp(limits.min, limits.max).to(dtype)
+
+
+@operator("QuantizeLinear")
+def _quantise(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    """The standard names the precision of the division, which decides the ties."""
+    dtype = dtype_of(output_dtype or 2, scale.dtype) if zero is None else zero.dtype
+    zero = torch.zeros_like(scale, dtype=dtype) if zero is None else zero
+    dividing = DTYPES[precision] if precision else scale.dtype
+    with without_operator_modes():
+        steps = x.to(dividing) / _spread(scale, x, axis, block_size).to(dividing)
+        return _saturated(steps, _spread(zero, x, axis, block_size), dtype)
+
+
+@operator("DequantizeLinear")
+def _dequantise(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    *,
+    single: torch.dtype,
+) -> Tensor:
+    steps = x.int() - (0 if zero is None else _spread(zero, x, axis, block_size).int())
+    values = steps.to(scale.dtype) * _spread(scale, x, axis, block_size)
+    return values.to(dtype_of(output_dtype, single)) if output_dtype else values
+
+
+def _exact_sums(function: Callable[..., Tensor], *operands: tuple[Tensor, Any], **settings: Any) -> Tensor:
+    """A product of integers less their zero points. float64 holds its sums exactly."""
+    with without_operator_modes():
+        centred = [values.double() - (0 if zero is None else zero.double()) for values, zero in operands]
+        return function(*centred, **settings).round().int()
+
+
+def _for_rows(values: Tensor | None, like: Tensor, axis: int = -2) -> Tensor | None:
+    return _spread(values, like, axis) if values is not None and values.ndim == 1 else values
+
+
+@operator("MatMulInteger")
+def _integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+    return _exact_sums(torch.matmul, (a, _for_rows(a_zero, a)), (b, b_zero))
+
+
+@operator("ConvInteger")
+def _integer_conv(x: Tensor, w: Tensor, x_zero: Any = None, w_zero: Any = None, **settings: Any) -> Tensor:
+    require(x_zero is None or x_zero.numel() == 1)
+    return _exact_sums(OPERATORS["Conv"], (x, x_zero), (w, _for_rows(w_zero, w, 0)), **settings)
+
+
+@operator("QLinearMatMul")
+def _quantised_product(*inputs: Any) -> Tensor:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
+    factor = _for_rows(a_scale.double(), a) * b_scale / _for_rows(scale, a)  # type: ignore[operator]
+    return _saturated(_integer_product(a, b, a_zero, b_zero) * factor, zero, zero.dtype)
+
+
+@operator("QLinearConv")
+def _quantised_conv(*inputs: Any, **settings: Any) -> Tensor:
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
+    sums = _integer_conv(x, w, x_zero, w_zero, **settings) + (along(bias[0], 1, x) if bias else 0)
+    return _saturated(sums * (x_scale * _spread(w_scale, x, 1) / scale), zero, zero.dtype)
