@@ -111,6 +111,16 @@ def _softmax(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]
     return run
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    logs = x.log_softmax(axis)
+    if x.dtype != torch.float64:
+        return logs
+    # No wider run resolves a probability next to 1, so its logarithm is taken from the sum of the others.
+    certain = logs > -1e-3
+    others = logs.exp().masked_fill(certain, 0).sum(axis, True)
+    return with_error((-others).log1p().where(certain, logs), torch.finfo(x.dtype).eps * 0.7)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return torch.zeros_like(x).scatter(axis, x.argmax(axis, True), 1) if x.numel() else x
 
@@ -164,7 +174,7 @@ def _running(function: Callable[..., Tensor], neutral: int) -> Callable[..., Ten
 
 OPERATORS |= {
     "Softmax": _softmax(torch.softmax),
-    "LogSoftmax": _softmax(torch.log_softmax),
+    "LogSoftmax": _softmax(_log_softmax),
     "Hardmax": _softmax(_hardmax),
     "CumSum": _running(torch.cumsum, 0),
     "CumProd": _running(torch.cumprod, 1),

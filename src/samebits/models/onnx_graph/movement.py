@@ -113,7 +113,6 @@ def _scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reducti
     places = _from_start(indices, x.shape[axis])
     if reduction == "none":
         return x.scatter(axis, places, updates)
-    require(reduction != "mean" or x.is_floating_point(), "the mean of integers")
     name = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}[reduction]
     return x.scatter_reduce(axis, places, updates, name)
 
@@ -140,6 +139,11 @@ def _split(x: Tensor, split: Any = None, axis: int = 0, num_outputs: int = 0, *,
     return list(x.split(numbers(split) or [max(0, min(size, length - size * part)) for part in range(outputs)], axis))
 
 
+def _cropped(x: Tensor, axis: int, before: int, after: int) -> Tensor:
+    """Without what negative pads remove."""
+    return x.narrow(axis, max(0, -before), x.shape[axis] + min(0, before) + min(0, after))
+
+
 @operator("Pad")
 def _pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, mode: str = "constant") -> Tensor:
     padded, amounts = numbers(axes) or list(range(x.ndim)), numbers(pads)
@@ -149,11 +153,10 @@ def _pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, mode: str = 
         if mode == "constant":
             fill = value.item() if isinstance(value, Tensor) else value
             later = [0, 0] * (x.ndim - 1 - axis % x.ndim)
-            x = functional.pad(x, [*later, max(0, before), max(0, after)], value=fill)
-            x = x.narrow(axis, max(0, -before), x.shape[axis] + min(0, before) + min(0, after))
+            x = _cropped(functional.pad(x, [*later, max(0, before), max(0, after)], value=fill), axis, before, after)
             continue
-        require(min(before, after) >= 0, f"negative pads in the mode {mode}")
-        last, places = x.shape[axis] - 1, torch.arange(-before, x.shape[axis] + after, device=x.device)
+        x = _cropped(x, axis, before, after)
+        last, places = x.shape[axis] - 1, torch.arange(-max(0, before), x.shape[axis] + max(0, after), device=x.device)
         mirrored = last - (places % max(1, 2 * last) - last).abs()
         x = x.index_select(
             axis, {"edge": places.clamp(0, last), "wrap": places % (last + 1), "reflect": mirrored}[mode]

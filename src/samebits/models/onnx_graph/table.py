@@ -73,5 +73,5 @@ def with_error(values: Tensor, error: Any) -> Tensor:
 
     It adds two terms that cancel, but for the rounding of their sum.
     """
-    size = torch.as_tensor(error, device=values.device).to(values.dtype) / torch.finfo(values.dtype).eps
+    size = torch.as_tensor(np.asarray(error) / torch.finfo(values.dtype).eps, device=values.device).to(values.dtype)
     return values + torch.stack([size, -size]).sum(0)

@@ -172,6 +172,9 @@ def _average_pool(
         return pool(x, kernel_shape, window.strides, window.before, bool(ceil_mode), bool(count_include_pad))
     counted = window.padded(torch.ones_like(wide[:1, :1]), count_include_pad)
     sums, counts = (window.patches(terms, ceil_mode).sum(window.inner) for terms in (window.padded(wide), counted))
+    if count_include_pad and set(window.dilations) != {1}:
+        # The standard's own case counts the overhang as padding, and ONNX Runtime does not.
+        require((counts == math.prod(kernel_shape)).all(), "count_include_pad and a dilated window that overhangs")
     return (sums / counts).to(x.dtype)
 
 
