@@ -138,7 +138,9 @@ def recurrent(name, draw):
     settings |= draw.some(clip=0.7, **{"RNN": {}, "GRU": {"linear_before_reset": 1}, "LSTM": {"input_forget": 1}}[name])
     if draw(0, 1):
         names = ("Relu", "Tanh", "Sigmoid", "Softsign", "LeakyRelu", "HardSigmoid", "Elu", "Affine", "ScaledTanh")
-        settings["activations"] = [draw(*names) for _ in range(sides * count)]
+        # Gates without a bound would overflow.
+        gates = [draw("Sigmoid", "HardSigmoid", "Softsign")] * (count > 1)
+        settings["activations"] = [*gates, *(draw(*names) for _ in range(count - len(gates)))] * sides
         settings |= {f"activation_{key}": abs(draw.floats(sides * count)) / 2 for key in ("alpha", "beta")}
     return draw(7, 14, 22), inputs + [draw(None, value) for value in optional], settings, 2 + (name == "LSTM")
 
@@ -230,7 +232,7 @@ def vary(name, function):
 
 
 def _tokens(draw):
-    grams = {"ngram_counts": [0, 3], "ngram_indexes": [4, 1, 2, 3, 0], "pool_int64s": [0, 1, 2, 0, 1, 2, 2]}
+    grams = {"ngram_counts": [0, 3], "ngram_indexes": [*draw((0, 1), (1, 0)), 2, 3, 4], "pool_int64s": [0, 1, 2, 0, 1, 2, 2]}
     lengths = {"min_gram_length": draw(1, 2), "max_gram_length": 2, "max_skip_count": draw(0, 2)}
     return grams | lengths | {"mode": draw("TF", "IDF", "TFIDF")} | draw.some(weights=draw.floats(5))
 

@@ -1,4 +1,6 @@
-import warnings
+import importlib
+import re
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -7,11 +9,10 @@ import torch
 from helpers import needs
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
-from torch import nn
 
 import samebits as sb
 from samebits.models.onnx_graph.module import OnnxModule
-from samebits.models.onnx_graph.reading import DTYPES, from_array
+from samebits.models.onnx_graph.reading import from_array
 from samebits.models.onnx_graph.table import OPERATORS
 
 LEVELS = ["onnxruntime:opt=off", "onnxruntime:opt=basic", "onnxruntime"]
@@ -106,10 +107,11 @@ def test_a_sidecar_must_be_whole_and_inside_the_folder(convnet, tmp_path):
 
 
 def test_an_operator_without_a_pytorch_form_has_a_float64_reference_too(tmp_path, x):
-    assert "LpNormalization" not in OPERATORS
-    file = save(tmp_path / "m.onnx", [node("LpNormalization", "x", "y")], [None, 64])
+    assert "Det" not in OPERATORS
+    file = save(tmp_path / "m.onnx", [node("Det", "x", "y")], [None, 4, 4, 4])
+    x = x.view(-1, 4, 4, 4)
     result = sb.compare(file, x, LEVELS[::2])
-    error = (sb.run(file, x, "onnxruntime") - nn.functional.normalize(x.double())).abs().max()
+    error = (sb.run(file, x, "onnxruntime") - x.double().det()).abs().max()
     assert (result.ok, max(result.sides[0].errors.values())) == (True, pytest.approx(float(error)))
 
 
@@ -141,37 +143,114 @@ def test_pictures_reach_a_graph_that_takes_bytes_with_channels_last(tmp_path, pi
             sb.run(file, wrong, "onnxruntime")
 
 
-def test_the_operators_pass_onnxs_own_cases():
-    from onnx.backend.test.case.node import collect_testcases
+@pytest.fixture
+def benchmark(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module
 
-    with warnings.catch_warnings(action="ignore"):
-        cases = collect_testcases()
-    wrong, passed = [], set()
-    for case in cases:
-        graph = case.model.graph
-        kinds = {each.op_type for each in graph.node}
-        plain = all(each.type.tensor_type.elem_type in DTYPES for each in (*graph.input, *graph.output))
-        # Some cases are random, and some are about overflow in float16, which the float64 run does not meet.
-        apart = "training" in case.name or "float16" in case.name
-        if apart or not plain or not kinds <= {*OPERATORS, "If", "Loop", "Constant"}:
-            continue
-        inputs, expected = (
-            [from_array(numpy_helper.to_array(each) if isinstance(each, TensorProto) else each) for each in part]
-            for part in case.data_sets[0]
-        )
-        try:
-            found = OnnxModule(case.model)(*inputs)
-        except Exception:  # That makes a comparison inconclusive, and never wrong.
-            continue
-        found = list(found.values()) if isinstance(found, dict) else [found]
-        rtol = 0.03 if expected[0].dtype in (torch.float16, torch.bfloat16) else case.rtol
-        try:
-            torch.testing.assert_close(found, expected, rtol=rtol, atol=max(case.atol, 1e-6), equal_nan=True)
-            passed |= kinds
-        except AssertionError:
-            wrong.append(case.name)
-    assert not wrong, " ".join(wrong)
-    assert passed >= set(OPERATORS)
+
+def test_a_sample_of_onnxs_own_cases_is_right_plainly_and_in_float64(benchmark):
+    cases = benchmark("onnx_cases")
+    plain = [case for case in cases.node_cases() if cases.is_plain(case)]
+    one_for_each_operator = {case.model.graph.node[-1].op_type: case for case in plain}
+    sample = [*one_for_each_operator.values(), *plain[::20]]
+    outcomes = {(case.name, wide): cases.outcome(case, wide) for case in sample for wide in (False, True)}
+    assert not [case for case, outcome in outcomes.items() if outcome == "wrong"]
+    refused = {name for (name, _), outcome in outcomes.items() if outcome == "refused"}
+    assert not [name for name in refused if not re.search("ada|momentum|bernoulli|training|image_dec|dilations", name)]
+
+
+@pytest.mark.parametrize(
+    "name",
+    "Hardmax MaxPool AveragePool ConvTranspose Upsample RNN GRU LSTM RoiAlign STFT Range Normalizer "
+    "TreeEnsembleRegressor TreeEnsembleClassifier LinearClassifier SVMClassifier".split(),
+)
+def test_old_opsets_and_unusual_settings_agree_with_onnx_runtime(benchmark, name):
+    variations = benchmark("onnx_variations")
+    drawn = [variations.variation(name, number) for number in range(6)]
+    outcomes = {variations.outcome(variations.single_node(name, *parts), parts[1][0]) for parts in drawn}
+    assert "agree" in outcomes and "differ" not in outcomes
+
+
+def test_sizes_that_a_graph_computes_in_floats_keep_its_precision(tmp_path):
+    """floor(10 * 0.7) is 7 in float32, 6 in float64, and 0.7 is another number in float16."""
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Cast", "shape", "old", to=1),
+        node("Mul", "old scales", "scaled"),
+        node("Floor", "scaled", "floored"),
+        node("Cast", "floored", "sizes", to=7),
+        node("Resize", "x   sizes", "small", mode="linear"),
+        node("Div", "old scaled", "inverse"),
+        node("Resize", "small  inverse", "y", mode="linear"),
+    ]
+    file = save(tmp_path / "m.onnx", nodes, [None, 2, 10, 20], {"scales": np.float32([1, 1, 0.7, 0.35])})
+    x = torch.randn(3, 2, 10, 20)
+    assert sb.compare(file, x, [LEVELS[0], "eager:dtype=f64"], answer=None).verdict == "rounding"
+    assert sb.run(file, x, "eager:dtype=bf16").shape == sb.run(file, x, LEVELS[0]).shape
+
+
+def test_a_scan_reads_values_from_the_graph_around_it(tmp_path, x):
+    total, step, new, seen = (helper.make_tensor_value_info(name, 1, None) for name in ("total", "step", "new", "seen"))
+    inner = [node("Mul", "step outer", "term"), node("Add", "total term", "new"), node("Tanh", "new", "seen")]
+    body = helper.make_graph(inner, "body", [total, step], [new, seen])
+    settings = {"scan_input_axes": [1], "scan_input_directions": [1], "scan_output_axes": [1]}
+    nodes = [
+        node("ReduceMean", "x axes", "outer", keepdims=0),
+        node("Scan", "outer x", "last y", body=body, num_scan_inputs=1, **settings),
+    ]
+    file = save(tmp_path / "m.onnx", nodes, [None, 6], {"axes": [1]})
+    assert sb.compare(file, x[:, :6], [LEVELS[0], "eager:dtype=f64"], answer=None).verdict == "rounding"
+
+
+def stumps(file, thresholds, count=1, labels=None):
+    """`count` trees for each threshold, which vote 1 / count for the second class above it."""
+    trees = np.arange(count * len(thresholds))
+    forest = {
+        "nodes_treeids": trees.repeat(3).tolist(),
+        "nodes_nodeids": [0, 1, 2] * len(trees),
+        "nodes_truenodeids": [1, 0, 0] * len(trees),
+        "nodes_falsenodeids": [2, 0, 0] * len(trees),
+        "nodes_featureids": [0, 0, 0] * len(trees),
+        "nodes_values": np.repeat(thresholds, 3 * count).tolist(),
+        "nodes_modes": ["BRANCH_LEQ", "LEAF", "LEAF"] * len(trees),
+        "class_treeids": trees.tolist(),
+        "class_nodeids": [2] * len(trees),
+        "class_ids": [0] * len(trees),
+        "class_weights": [1 / len(trees)] * len(trees),
+    }
+    labels = labels or {"classlabels_int64s": [4, 2]}
+    nodes = [
+        node("TreeEnsembleClassifier", "x", "label chances", domain="ai.onnx.ml", **forest, **labels),
+        node("ZipMap", "chances", "map", domain="ai.onnx.ml", **labels),
+    ]
+    outputs = [onnx.ValueInfoProto(name=name) for name in ("label", "map")]
+    graph = helper.make_graph(nodes, "forest", [helper.make_tensor_value_info("x", 1, [None, 1])], outputs)
+    opsets = [helper.make_opsetid("", 20), helper.make_opsetid("ai.onnx.ml", 3)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), file)
+    return str(file)
+
+
+def test_a_forest_is_sound_on_its_thresholds_and_at_fault_with_one_moved(tmp_path):
+    x, below = torch.tensor([[0.1], [0.3], [0.7], [0.9]]), np.nextafter(np.float32(0.3), np.float32(0))
+    file = stumps(tmp_path / "m.onnx", [0.1, 0.3, 0.7], count=700)
+    assert sb.compare(file, x, [LEVELS[0], "eager:dtype=f64"]).verdict == "rounding"
+    served = f"onnxruntime:file={stumps(tmp_path / 'other.onnx', [0.1, below, 0.7], count=700)}"
+    assert [fault.side for fault in sb.compare(file, x, [LEVELS[0], served]).faults] == [served]
+
+
+def test_class_labels_may_be_text(tmp_path):
+    file = stumps(tmp_path / "m.onnx", [0.5], labels={"classlabels_strings": ["spam", "ham"]})
+    found = OnnxModule(onnx.load(file))(torch.tensor([[0.0], [1.0], [0.2]]))
+    assert torch.equal(found["label"], from_array(["spam", "ham", "spam"]))
+    assert found["map"].tolist() == [[0, 1], [1, 0], [0, 1]]
+
+
+def test_what_the_reference_does_not_know_is_inconclusive_and_named(tmp_path, x):
+    nodes = [node("MaxRoiPool", "x rois", "y", pooled_shape=[2, 2])]
+    file = save(tmp_path / "m.onnx", nodes, [1, 8, 8, 8], {"rois": np.float32([[0, 0, 0, 5, 5]])})
+    result = sb.compare(file, x.view(1, 8, 8, 8), [LEVELS[0], "onnxruntime"], answer=None)
+    assert (result.verdict, "MaxRoiPool" in str(result)) == ("inconclusive", True)
 
 
 def test_a_program_loads_only_when_it_is_trusted(mlp, x, tmp_path):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from samebits.errors import optional_module
 from samebits.models.onnx_graph.reading import from_array, to_array
+from samebits.models.onnx_graph.table import at_least_single, with_error
 
 _NEWEST_OPSET = 29
 _SUMMING = {"Col2Im", "DeformConv", "Det", "DFT", "STFT"}
@@ -61,12 +62,33 @@ for _name in ("samebits::onnx_node", "samebits::onnx_sum"):
     torch.library.impl(_name, "CompositeExplicitAutograd", _run)
 
 
-def evaluate(name: str, content: bytes, opset: int, inputs: list[Any], single: torch.dtype) -> list[Tensor | None]:
+def _with_chirp_error(spectrum: Tensor, name: str, opset: int, attributes: Mapping[str, Any], inputs: list[Any]) -> Tensor:
+    """A length that is no power of two needs Bluestein's algorithm, whose angles, and their rounding, grow with it."""
+    signal, second, third, fourth = [*inputs, None, None, None][:4]
+    if name == "STFT":
+        length = len(third) if fourth is None else int(fourth)
+    elif second is None:
+        axis = attributes.get("axis", 1 if opset < 20 else -2) if third is None else int(third)
+        length = max(signal.shape[axis], spectrum.shape[axis])
+    else:
+        length = int(second)
+    if length.bit_count() == 1 or not spectrum.numel():
+        return spectrum
+    typical = np.sqrt(np.square(to_array(spectrum).astype(np.float64)).mean((-2, -1), keepdims=True))
+    epsilon = torch.finfo(at_least_single(spectrum).dtype).eps
+    return with_error(spectrum, np.broadcast_to(typical * epsilon * length / 2, spectrum.shape))
+
+
+def evaluate(
+    name: str, content: bytes, opset: int, attributes: Mapping[str, Any], inputs: list[Any], single: torch.dtype
+) -> list[Tensor | None]:
     """The outputs of the serialised node, with None for those that it leaves out."""
     given, node = [value.detach() for value in inputs if value is not None], content.hex()
     if name in _SUMMING | _MOVING:
         operator = torch.ops.samebits.onnx_sum if name in _SUMMING else torch.ops.samebits.onnx_node
         found = iter(operator(given, node, opset))
+        if name in ("DFT", "STFT"):
+            return [_with_chirp_error(next(found), name, opset, attributes, inputs)]
     else:
         found = (value.to(single) if value.dtype == torch.float32 else value for value in _run(given, node, opset))
     return [next(found) if output else None for output in _evaluator(node, opset)[0].output]

@@ -150,9 +150,9 @@ def _classifier(
         scores = scores + like(base, scores) if len(base) else scores
         return [chosen(scores.argmax(1), labels), transformed(scores, post_transform).to(single)]
     # With two classes, converters write only the second one's score: a probability, or else a margin.
-    require(len(set(tables["class_ids"])) == 1 and len(base) < 2, "a score for each of two classes")
+    require(not tables["class_ids"].any() and len(base) < 2, "two classes whose scores are laid out in this way")
     require(post_transform in ("NONE", "LOGISTIC"), f"one score for two classes and the transform {post_transform}")
-    score = scores[:, tables["class_ids"][0]] + (like(base, scores) if len(base) else 0)
+    score = scores[:, 0] + (like(base, scores) if len(base) else 0)
     is_probability = bool((_either(tables, "class_weights") >= 0).all()) and post_transform == "NONE"
     both = torch.stack([1 - score if is_probability else -score, score], 1)
     return [chosen((score > 0.5 * is_probability).long(), labels), transformed(both, post_transform).to(single)]

@@ -159,7 +159,7 @@ class _Node:
             except Unusual as unusual:
                 settings = str(unusual)
         if trusted():
-            return evaluate(self._name, self._content, self._opset, inputs, frame.single)
+            return evaluate(self._name, self._content, self._opset, attributes, inputs, frame.single)
         if not settings and (definition := self._definition(inputs)):
             given = Scope(scope.values | dict(zip(self._inputs, inputs, strict=True)), scope.as_written)
             results = iter(definition.run([], given, frame))
