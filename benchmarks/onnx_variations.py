@@ -167,7 +167,12 @@ def spectrum(name, draw):
     parts = draw(1, 2)
     settings = {"onesided": draw(0, 1) if parts == 1 else 0}
     if name == "STFT":
-        return 17, [draw.floats(2, 40, parts), np.int64(draw(3, 8)), draw(None, draw.floats(12)), np.int64(12)], settings, 1
+        return (
+            17,
+            [draw.floats(2, 40, parts), np.int64(draw(3, 8)), draw(None, draw.floats(12)), np.int64(12)],
+            settings,
+            1,
+        )
     inputs, axis = [draw.floats(2, 6, 8, parts), draw(None, np.int64(5), np.int64(16))], draw(None, 1, 2, -2)
     settings = draw(settings, {"inverse": 1})
     if draw(0, 1):
@@ -232,7 +237,11 @@ def vary(name, function):
 
 
 def _tokens(draw):
-    grams = {"ngram_counts": [0, 3], "ngram_indexes": [*draw((0, 1), (1, 0)), 2, 3, 4], "pool_int64s": [0, 1, 2, 0, 1, 2, 2]}
+    grams = {
+        "ngram_counts": [0, 3],
+        "ngram_indexes": [*draw((0, 1), (1, 0)), 2, 3, 4],
+        "pool_int64s": [0, 1, 2, 0, 1, 2, 2],
+    }
     lengths = {"min_gram_length": draw(1, 2), "max_gram_length": 2, "max_skip_count": draw(0, 2)}
     return grams | lengths | {"mode": draw("TF", "IDF", "TFIDF")} | draw.some(weights=draw.floats(5))
 
@@ -246,29 +255,178 @@ for _name in ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "Add", "Sub", "Mul", "Div
 vary("BitShift", lambda draw: (11, _bits(draw), {"direction": draw("LEFT", "RIGHT")}, 1))
 vary("Det", lambda draw: (draw(11, 22), [draw.floats(2, *[draw(2, 5)] * 2)], {}, 1))
 vary("TfIdfVectorizer", lambda draw: (9, [draw.whole(0, 4, *draw((9,), (2, 9)))], _tokens(draw), 1))
-vary("Unique", lambda draw: (11, [np.float32(draw.whole(0, 2, 5, 2))], draw.some(axis=draw(0, -1), sorted=0), draw(1, 2, 4)))
-vary("ReverseSequence", lambda draw: (10, [draw.floats(4, 4, 2), draw.whole(1, 5, 4)], draw({}, {"batch_axis": 0, "time_axis": 1}), 1))
-vary("TensorScatter", lambda draw: (24, [draw.floats(2, 2, 6, 3), draw.floats(2, 2, 2, 3), draw.whole(0, 5, 2)], draw.some(mode="circular"), 1))
-vary("MelWeightMatrix", lambda draw: (17, [np.int64(draw(4, 8)), np.int64(draw(32, 400)), np.int64(16000), np.float32(draw(0, 80)), np.float32(7000)], {}, 1))
-vary("Col2Im", lambda draw: (18, [draw.floats(2, 8, 12), np.int64([5, 6]), np.int64([2, 2])], draw({"dilations": [2, 2]}, {"strides": [2, 2], "pads": [1, 0, 2, 0]}), 1))
-vary("DeformConv", lambda draw: (draw(19, 22), [draw.floats(2, 4, 4, 4), draw.floats(2, 4 // (group := draw(1, 2)), 2, 2), draw.floats(2, 8 * (offsets := draw(1, 2)), 3, 3), draw.floats(2), draw(None, draw.floats(2, 4 * offsets, 3, 3))], {"group": group, "offset_group": offsets} | draw({}, {"strides": [2, 2], "pads": [1] * 4}, {"dilations": [2, 2], "pads": [1, 0, 0, 1]}), 1))
-vary("MaxUnpool", lambda draw: (draw(9, 11), [draw.floats(1, 2, 2, 2), draw.arrays.permutation(32)[:8].reshape(1, 2, 2, 2), draw(None, np.int64([1, 2, 5, 5]))], {"kernel_shape": [2, 2], "strides": [2, 2]}, 1))
-vary("LRN", lambda draw: (draw(7, 13), [draw.floats(2, 7, 3, 3)], {"size": draw(1, 3, 5)} | draw.some(alpha=0.3, beta=0.5, bias=2.0), 1))
-vary("Range", lambda draw: (11, [np.float32(draw(0, 0.1, -3)), np.float32(draw(0.3, 0.7, 1, 90)), np.float32(draw(0.1, 0.01, 1))], {}, 1))
-vary("OneHot", lambda draw: (draw(9, 11), [draw.whole(-6, 6, 2, 3), np.int64(4), draw.floats(2)], draw.some(axis=draw(0, 1, 2)), 1))
-vary("CumSum", lambda draw: (draw(11, 14), [draw.floats(3, 4), np.int64(draw(0, -1))], draw.some(exclusive=1, reverse=1), 1))
-vary("Pad", lambda draw: (draw(11, 19), [draw.floats(5, 6), draw.whole(-1, 3, 4)], {"mode": draw("constant", "edge", "reflect")}, 1))
-vary("Slice", lambda draw: (draw(10, 13), [draw.floats(5), *draw.whole(-8, 8, 2, 1), np.int64([0]), np.int64([draw(1, 2, -1, -2)])], {}, 1))
-vary("ScatterND", lambda draw: (18, [draw.floats(4, 3), draw.whole(-4, 4, 5, 1), draw.floats(5, 3)], {"reduction": draw("add", "mul", "max", "min")}, 1))
-vary("GatherND", lambda draw: (12, [draw.floats(2, 3, 4, 3), draw.whole(-2, 2, 2, 3, draw(1, 2))], {"batch_dims": draw(0, 1, 2)}, 1))
+vary(
+    "Unique",
+    lambda draw: (11, [np.float32(draw.whole(0, 2, 5, 2))], draw.some(axis=draw(0, -1), sorted=0), draw(1, 2, 4)),
+)
+vary(
+    "ReverseSequence",
+    lambda draw: (10, [draw.floats(4, 4, 2), draw.whole(1, 5, 4)], draw({}, {"batch_axis": 0, "time_axis": 1}), 1),
+)
+vary(
+    "TensorScatter",
+    lambda draw: (
+        24,
+        [draw.floats(2, 2, 6, 3), draw.floats(2, 2, 2, 3), draw.whole(0, 5, 2)],
+        draw.some(mode="circular"),
+        1,
+    ),
+)
+vary(
+    "MelWeightMatrix",
+    lambda draw: (
+        17,
+        [np.int64(draw(4, 8)), np.int64(draw(32, 400)), np.int64(16000), np.float32(draw(0, 80)), np.float32(7000)],
+        {},
+        1,
+    ),
+)
+vary(
+    "Col2Im",
+    lambda draw: (
+        18,
+        [draw.floats(2, 8, 12), np.int64([5, 6]), np.int64([2, 2])],
+        draw({"dilations": [2, 2]}, {"strides": [2, 2], "pads": [1, 0, 2, 0]}),
+        1,
+    ),
+)
+vary(
+    "DeformConv",
+    lambda draw: (
+        draw(19, 22),
+        [
+            draw.floats(2, 4, 4, 4),
+            draw.floats(2, 4 // (group := draw(1, 2)), 2, 2),
+            draw.floats(2, 8 * (offsets := draw(1, 2)), 3, 3),
+            draw.floats(2),
+            draw(None, draw.floats(2, 4 * offsets, 3, 3)),
+        ],
+        {"group": group, "offset_group": offsets}
+        | draw({}, {"strides": [2, 2], "pads": [1] * 4}, {"dilations": [2, 2], "pads": [1, 0, 0, 1]}),
+        1,
+    ),
+)
+vary(
+    "MaxUnpool",
+    lambda draw: (
+        draw(9, 11),
+        [
+            draw.floats(1, 2, 2, 2),
+            draw.arrays.permutation(32)[:8].reshape(1, 2, 2, 2),
+            draw(None, np.int64([1, 2, 5, 5])),
+        ],
+        {"kernel_shape": [2, 2], "strides": [2, 2]},
+        1,
+    ),
+)
+vary(
+    "LRN",
+    lambda draw: (
+        draw(7, 13),
+        [draw.floats(2, 7, 3, 3)],
+        {"size": draw(1, 3, 5)} | draw.some(alpha=0.3, beta=0.5, bias=2.0),
+        1,
+    ),
+)
+vary(
+    "Range",
+    lambda draw: (
+        11,
+        [np.float32(draw(0, 0.1, -3)), np.float32(draw(0.3, 0.7, 1, 90)), np.float32(draw(0.1, 0.01, 1))],
+        {},
+        1,
+    ),
+)
+vary(
+    "OneHot",
+    lambda draw: (
+        draw(9, 11),
+        [draw.whole(-6, 6, 2, 3), np.int64(4), draw.floats(2)],
+        draw.some(axis=draw(0, 1, 2)),
+        1,
+    ),
+)
+vary(
+    "CumSum",
+    lambda draw: (draw(11, 14), [draw.floats(3, 4), np.int64(draw(0, -1))], draw.some(exclusive=1, reverse=1), 1),
+)
+vary(
+    "Pad",
+    lambda draw: (
+        draw(11, 19),
+        [draw.floats(5, 6), draw.whole(-1, 3, 4)],
+        {"mode": draw("constant", "edge", "reflect")},
+        1,
+    ),
+)
+vary(
+    "Slice",
+    lambda draw: (
+        draw(10, 13),
+        [draw.floats(5), *draw.whole(-8, 8, 2, 1), np.int64([0]), np.int64([draw(1, 2, -1, -2)])],
+        {},
+        1,
+    ),
+)
+vary(
+    "ScatterND",
+    lambda draw: (
+        18,
+        [draw.floats(4, 3), draw.whole(-4, 4, 5, 1), draw.floats(5, 3)],
+        {"reduction": draw("add", "mul", "max", "min")},
+        1,
+    ),
+)
+vary(
+    "GatherND",
+    lambda draw: (12, [draw.floats(2, 3, 4, 3), draw.whole(-2, 2, 2, 3, draw(1, 2))], {"batch_dims": draw(0, 1, 2)}, 1),
+)
 vary("MeanVarianceNormalization", lambda draw: (draw(9, 13), [draw.floats(2, 3, 4, 4)], draw.some(axes=[2, 3]), 1))
-vary("GroupNormalization", lambda draw: ((opset := draw(18, 21)), [draw.floats(2, 4, 3), *draw.floats(2, 2 if opset == 18 else 4)], {"num_groups": 2}, 1))
-vary("LayerNormalization", lambda draw: (17, [draw.floats(2, 4, 9), draw.floats(9)], draw.some(epsilon=0.1), draw(1, 3)))
+vary(
+    "GroupNormalization",
+    lambda draw: (
+        (opset := draw(18, 21)),
+        [draw.floats(2, 4, 3), *draw.floats(2, 2 if opset == 18 else 4)],
+        {"num_groups": 2},
+        1,
+    ),
+)
+vary(
+    "LayerNormalization", lambda draw: (17, [draw.floats(2, 4, 9), draw.floats(9)], draw.some(epsilon=0.1), draw(1, 3))
+)
 vary("Shrink", lambda draw: (draw(9, 20), [draw.floats(9)], draw.some(bias=0.2, lambd=0.7), 1))
-vary("Attention", lambda draw: (draw(23, 24), [draw.floats(2, 4, 3, 8), *draw.floats(2, 2, draw(2, 4), 5, 8), draw(None, draw.floats(3, 5))], draw.some(is_causal=1, softcap=2.0, scale=0.2), 1))
-vary("Normalizer", lambda draw: (1, [draw.floats(6, 3) * np.float32(draw.whole(0, 3, 6, 1))], {"norm": draw("MAX", "L1", "L2")}, 1))
-vary("Scaler", lambda draw: (1, [draw(draw.floats(6, 3), draw.whole(0, 9, 6, 3))], dict(zip(("offset", "scale"), draw.floats(2, draw(1, 3)), strict=True)), 1))
-vary("LabelEncoder", lambda draw: (2, [draw.whole(0, 4, 6)], {"keys_int64s": [2, 0]} | draw({"values_floats": [0.5, 3.0]}, {"values_int64s": [5, 6]} | draw.some(default_int64=9)), 1))
+vary(
+    "Attention",
+    lambda draw: (
+        draw(23, 24),
+        [draw.floats(2, 4, 3, 8), *draw.floats(2, 2, draw(2, 4), 5, 8), draw(None, draw.floats(3, 5))],
+        draw.some(is_causal=1, softcap=2.0, scale=0.2),
+        1,
+    ),
+)
+vary(
+    "Normalizer",
+    lambda draw: (1, [draw.floats(6, 3) * np.float32(draw.whole(0, 3, 6, 1))], {"norm": draw("MAX", "L1", "L2")}, 1),
+)
+vary(
+    "Scaler",
+    lambda draw: (
+        1,
+        [draw(draw.floats(6, 3), draw.whole(0, 9, 6, 3))],
+        dict(zip(("offset", "scale"), draw.floats(2, draw(1, 3)), strict=True)),
+        1,
+    ),
+)
+vary(
+    "LabelEncoder",
+    lambda draw: (
+        2,
+        [draw.whole(0, 4, 6)],
+        {"keys_int64s": [2, 0]}
+        | draw({"values_floats": [0.5, 3.0]}, {"values_int64s": [5, 6]} | draw.some(default_int64=9)),
+        1,
+    ),
+)
 
 
 def single_node(name, opset, inputs, attributes, outputs):
@@ -321,7 +479,9 @@ def main(draws, names):
             counts[found := outcome(single_node(name, opset, inputs, attributes, outputs), inputs[0])] += 1
             if found == "differ":
                 shown = {key: value for key, value in attributes.items() if np.size(value) < 7}
-                given = [value.tolist() if value is not None and value.size < 5 else np.shape(value) for value in inputs]
+                given = [
+                    value.tolist() if value is not None and value.size < 5 else np.shape(value) for value in inputs
+                ]
                 print(f"  {name} {number} differs: opset {opset}, {given}, {shown}, {outputs} outputs")
         print(name, dict(counts))
         total += counts

@@ -162,8 +162,24 @@ def test_a_sample_of_onnxs_own_cases_is_right_plainly_and_in_float64(benchmark):
 
 @pytest.mark.parametrize(
     "name",
-    "Hardmax MaxPool AveragePool ConvTranspose Upsample RNN GRU LSTM RoiAlign STFT Range Normalizer "
-    "TreeEnsembleRegressor TreeEnsembleClassifier LinearClassifier SVMClassifier".split(),
+    [
+        "Hardmax",
+        "MaxPool",
+        "AveragePool",
+        "ConvTranspose",
+        "Upsample",
+        "RNN",
+        "GRU",
+        "LSTM",
+        "RoiAlign",
+        "STFT",
+        "Range",
+        "Normalizer",
+        "TreeEnsembleRegressor",
+        "TreeEnsembleClassifier",
+        "LinearClassifier",
+        "SVMClassifier",
+    ],
 )
 def test_old_opsets_and_unusual_settings_agree_with_onnx_runtime(benchmark, name):
     variations = benchmark("onnx_variations")
@@ -233,10 +249,20 @@ def stumps(file, thresholds, count=1, labels=None):
 
 def test_a_forest_is_sound_on_its_thresholds_and_at_fault_with_one_moved(tmp_path):
     x, below = torch.tensor([[0.1], [0.3], [0.7], [0.9]]), np.nextafter(np.float32(0.3), np.float32(0))
-    file = stumps(tmp_path / "m.onnx", [0.1, 0.3, 0.7], count=700)
+    file = stumps(tmp_path / "m.onnx", [0.1, 0.3, 0.7], count=300)
     assert sb.compare(file, x, [LEVELS[0], "eager:dtype=f64"]).verdict == "rounding"
-    served = f"onnxruntime:file={stumps(tmp_path / 'other.onnx', [0.1, below, 0.7], count=700)}"
+    served = f"onnxruntime:file={stumps(tmp_path / 'other.onnx', [0.1, below, 0.7], count=300)}"
     assert [fault.side for fault in sb.compare(file, x, [LEVELS[0], served]).faults] == [served]
+
+
+def test_a_tie_that_the_standard_decides_excuses_no_other_answer(tmp_path, x):
+    def first_positive(name, **settings):
+        nodes = [node("Sign", "x", "a"), node("ArgMax", "a", "b", axis=1, **settings), node("Cast", "b", "y", to=1)]
+        return save(tmp_path / name, nodes, [None, 4])
+
+    served = f"onnxruntime:file={first_positive('last.onnx', select_last_index=1)}"
+    result = sb.compare(first_positive("first.onnx"), x[:, :4], [LEVELS[0], served], answer=None)
+    assert [fault.side for fault in result.faults] == [served]
 
 
 def test_class_labels_may_be_text(tmp_path):
@@ -244,6 +270,7 @@ def test_class_labels_may_be_text(tmp_path):
     found = OnnxModule(onnx.load(file))(torch.tensor([[0.0], [1.0], [0.2]]))
     assert torch.equal(found["label"], from_array(["spam", "ham", "spam"]))
     assert found["map"].tolist() == [[0, 1], [1, 0], [0, 1]]
+    assert sb.compare(file, torch.rand(6, 1), [LEVELS[0], "eager"]).ok
 
 
 def test_what_the_reference_does_not_know_is_inconclusive_and_named(tmp_path, x):

@@ -15,6 +15,7 @@ from samebits.models.onnx_graph.table import (
     OPERATORS,
     at_least_single,
     dtype_of,
+    first_extreme,
     lowest,
     numbers,
     operator,
@@ -122,7 +123,7 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    return torch.zeros_like(x).scatter(axis, x.argmax(axis, True), 1) if x.numel() else x
+    return torch.zeros_like(x).scatter(axis, first_extreme(x, axis), 1) if x.numel() else x
 
 
 def _reduction(function: Callable[[Tensor, list[int]], Tensor]) -> Callable[..., Tensor]:
@@ -154,9 +155,10 @@ def _smallest(x: Tensor, axes: list[int]) -> Tensor:
     return -_largest(x, axes) if x.is_floating_point() else ~_largest(x, axes)
 
 
-def _arg(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _arg(largest: bool) -> Callable[..., Tensor]:
     def run(x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-        found = function(x.flip(axis) if select_last_index else x, axis, bool(keepdims))
+        found = first_extreme(x.flip(axis) if select_last_index else x, axis, largest)
+        found = found if keepdims else found.squeeze(axis)
         return x.shape[axis] - 1 - found if select_last_index else found
 
     return run
@@ -188,8 +190,8 @@ OPERATORS |= {
     "ReduceSumSquare": _reduction(lambda x, axes: x.square().sum(axes, True)),
     "ReduceLogSum": _reduction(lambda x, axes: x.sum(axes, True).log()),
     "ReduceLogSumExp": _reduction(lambda x, axes: x.logsumexp(axes, True)),
-    "ArgMax": _arg(torch.argmax),
-    "ArgMin": _arg(torch.argmin),
+    "ArgMax": _arg(largest=True),
+    "ArgMin": _arg(largest=False),
 }
 
 

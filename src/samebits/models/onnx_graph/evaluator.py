@@ -62,9 +62,11 @@ for _name in ("samebits::onnx_node", "samebits::onnx_sum"):
     torch.library.impl(_name, "CompositeExplicitAutograd", _run)
 
 
-def _with_chirp_error(spectrum: Tensor, name: str, opset: int, attributes: Mapping[str, Any], inputs: list[Any]) -> Tensor:
+def _with_chirp_error(
+    spectrum: Tensor, name: str, opset: int, attributes: Mapping[str, Any], inputs: list[Any]
+) -> Tensor:
     """A length that is no power of two needs Bluestein's algorithm, whose angles, and their rounding, grow with it."""
-    signal, second, third, fourth = [*inputs, None, None, None][:4]
+    signal, second, third, fourth = (inputs + [None] * 3)[:4]
     if name == "STFT":
         length = len(third) if fourth is None else int(fourth)
     elif second is None:

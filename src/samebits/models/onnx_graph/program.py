@@ -64,9 +64,9 @@ class _Constant:
     """A tensor of the file. Small ones and text are also held here, where no cast of the module reaches them."""
 
     def __init__(self, name: str, tensor: Any, keep: Keep | None) -> None:
-        self._key = keep(name, tensor) if keep else None
+        self._key = keep(name, tensor) if keep else ""
         small = tensor.data_type in DTYPES and math.prod(tensor.dims) <= SMALL
-        self.literal = read_tensor(tensor) if small or not keep or tensor.data_type == tensor.STRING else None
+        self.literal: Any = read_tensor(tensor) if small or not keep or tensor.data_type == tensor.STRING else None
 
     def read(self, frame: Frame) -> Any:
         if isinstance(self.literal, np.ndarray):

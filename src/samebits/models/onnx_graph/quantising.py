@@ -84,7 +84,7 @@ def _integer_conv(x: Tensor, w: Tensor, x_zero: Any = None, w_zero: Any = None, 
 @operator("QLinearMatMul")
 def _quantised_product(*inputs: Any) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    factor = _for_rows(a_scale.double(), a) * b_scale / _for_rows(scale, a)  # type: ignore[operator]
+    factor = _for_rows(a_scale.double(), a) * b_scale / _for_rows(scale, a)
     return _saturated(_integer_product(a, b, a_zero, b_zero) * factor, zero, zero.dtype)
 
 

@@ -63,6 +63,11 @@ def lowest(dtype: torch.dtype) -> float:
     return -torch.inf if dtype.is_floating_point else 0 if dtype == torch.bool else torch.iinfo(dtype).min
 
 
+def first_extreme(x: Tensor, axis: int, largest: bool = True) -> Tensor:
+    """The place of the first extreme along an axis, which is kept. A simulated `argmax` would break ties at random."""
+    return x.sort(dim=axis, descending=largest, stable=True).indices.narrow(axis, 0, 1)
+
+
 def running_error(terms: Any) -> Any:
     """How far each partial sum of an array's first axis is off, when its terms are added in turn in their own dtype."""
     return (terms.cumsum(0) - terms.cumsum(0, np.longdouble)).astype(np.float64)

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.models.onnx_graph.table import OPERATORS, along, at_least_single, lowest, numbers, operator, require
+from samebits.models.onnx_graph.table import (
+    OPERATORS,
+    along,
+    at_least_single,
+    first_extreme,
+    lowest,
+    numbers,
+    operator,
+    require,
+)
 
 Ints = Sequence[int] | None
 
@@ -132,7 +141,7 @@ def _max_pool(
         places = places.view(*x.shape[:2], *x.shape[:1:-1]).permute(0, 1, *window.inner[::-1])
     places = window.patches(window.padded(places, -1), ceil_mode, -1).flatten(-window.rank)
     largest = patches.amax(-1, True)
-    first = ((patches == largest) & (places >= 0)).byte().argmax(-1, True)
+    first = first_extreme(((patches == largest) & (places >= 0)).byte(), -1)
     return [largest.squeeze(-1), places.gather(-1, first).squeeze(-1)]
 
 
@@ -194,6 +203,11 @@ def _lp_pool(
     return _norm(window.patches(window.padded(x), ceil_mode), p, window.inner).squeeze(window.inner)
 
 
+@operator("GlobalLpPool")
+def _global_lp_pool(x: Tensor, p: float = 2) -> Tensor:
+    return _norm(x, p, list(range(2, x.ndim)))
+
+
 def _norm(x: Tensor, order: float, axes: list[int]) -> Tensor:
     return at_least_single(x).abs().pow(order).sum(axes, True).pow(1 / order).to(x.dtype)
 
@@ -201,5 +215,4 @@ def _norm(x: Tensor, order: float, axes: list[int]) -> Tensor:
 OPERATORS |= {
     "GlobalAveragePool": lambda x: x.mean(list(range(2, x.ndim)), True),
     "GlobalMaxPool": lambda x: x.amax(list(range(2, x.ndim)), True),
-    "GlobalLpPool": lambda x, p=2: _norm(x, p, list(range(2, x.ndim))),
 }
