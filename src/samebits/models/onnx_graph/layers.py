@@ -73,13 +73,13 @@ def _group_norm(
 def _lrn(x: Tensor, *, size: int, alpha: float = 9.999999747378752e-05, beta: float = 0.75, bias: float = 1) -> Tensor:
     wide = at_least_single(x)
     squares = functional.pad(wide.square().movedim(1, -1), ((size - 1) // 2, size // 2))
-    means: Tensor = squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)
+    means = squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)
     return wide.div(means.mul(alpha).add(bias).pow(beta)).to(x.dtype)
 
 
 @operator("LpNormalization")
 def _lp_normalise(x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
-    norm = torch.linalg.vector_norm(at_least_single(x), p, axis, True)
+    norm: Tensor = torch.linalg.vector_norm(at_least_single(x), p, axis, True)
     return (x / norm.where(norm != 0, 1)).to(x.dtype)
 
 
