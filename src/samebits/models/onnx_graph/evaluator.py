@@ -78,7 +78,7 @@ def _with_chirp_error(
         return spectrum
     typical = np.sqrt(np.square(to_array(spectrum).astype(np.float64)).mean((-2, -1), keepdims=True))
     epsilon = torch.finfo(at_least_single(spectrum).dtype).eps
-    return with_error(spectrum, np.broadcast_to(typical * epsilon * length / 2, spectrum.shape))
+    return with_error(spectrum, np.broadcast_to(typical * epsilon * length, spectrum.shape))
 
 
 def evaluate(
