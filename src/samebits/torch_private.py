@@ -153,11 +153,6 @@ def kernels_generated() -> int:
     return metrics.generated_kernel_count
 
 
-def is_composite(func: OpOverload) -> bool:
-    """Whether the operator is defined only as other operators."""
-    return func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-
-
 def decomposition(func: OpOverload) -> Callable[..., Any] | None:
     """The operator written as simpler ones, as PyTorch or the operator's author registered it for compilers."""
     from torch._decomp import decomposition_table

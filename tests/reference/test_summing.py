@@ -124,3 +124,11 @@ def test_a_running_sum_of_repeated_steps_is_rounding(use):
 def test_an_error_of_a_few_parts_in_100_000_is_a_fault(model):
     result = against(model, torch.randn(8, 3, 16, 16), lambda x: model(x) * 1.00002)
     assert faults(result) == [("served", "values")]
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_product_with_a_sparse_matrix_is_judged(layout, x):
+    links = torch.randn(64, 64) * (torch.rand(64, 64) < 0.3)
+    sparse = links.to_sparse(layout=layout)
+    assert against(lambda x: (sparse @ x.T).T, x, lambda x: x @ links.T).verdict in SOUND
+    assert faults(against(lambda x: (sparse @ x.T).T, x, lambda x: x @ links.T * 1.0001)) == [("served", "values")]

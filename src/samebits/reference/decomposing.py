@@ -54,7 +54,7 @@ _REWRITES: dict[str, Callable[..., Any]] = {
 
 def rewrite(func: OpOverload) -> Callable[..., Any] | None:
     """The simpler form that always replaces this operator, if it has one."""
-    if torch.is_inference_mode_enabled() and torch_private.is_composite(func):
+    if torch.is_inference_mode_enabled() and (composite := torch_private.composite_kernel(func)):
         # Autograd splits these, such as `linear`, before an operator mode sees them. Inference mode skips that step.
-        return func.decompose
+        return composite
     return _REWRITES.get(func.name())

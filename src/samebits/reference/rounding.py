@@ -43,7 +43,9 @@ class Rounding(Widening):
     def compute(self, operation: Operation, values: list[Any], dtype: torch.dtype) -> list[Any]:
         name, data = operation.name, values[0] if values else None
         noise = Noise(self._random, self._gain, dtype, self._coarsest)
-        if not isinstance(data, Tensor) or data.layout != torch.strided or not data.numel():
+        if "sparse" in name or any(map(_is_sparse, values)):
+            return _with_sparse(operation, values, noise)
+        if not isinstance(data, Tensor) or not data.numel():
             return _any_operator(operation, values, noise)
         if name in PRODUCTS:
             return summing.product(operation, values, noise)
@@ -52,6 +54,23 @@ class Rounding(Widening):
         if name in _SUMS and not summing.are_counts(data):
             return _SUMS[name](operation, values, noise)
         return (_CHOICES.get(name) or linear_algebra.MODELS.get(name) or _any_operator)(operation, values, noise)
+
+
+def _is_sparse(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout != torch.strided
+
+
+def _with_sparse(operation: Operation, values: list[Any], noise: Noise) -> list[Any]:
+    """Sparse tensors stay exact, and the dense operands and results beside them carry the noise."""
+    if operation.name.startswith(("_to_", "_sparse_coo", "sparse_co")):
+        return operation.run(values)
+    terms = max((max(value.shape[-2:], default=1) for value in values if _is_sparse(value)), default=1)
+    size = noise.size(0.85 + 0.15 * math.sqrt(terms))
+
+    def shaken(parts: list[Any]) -> list[Any]:
+        return [noise.shaken(part, size) if is_float(part) and not _is_sparse(part) else part for part in parts]
+
+    return shaken(operation.run(shaken(values)))
 
 
 def _any_operator(operation: Operation, values: list[Any], noise: Noise) -> list[Any]:
