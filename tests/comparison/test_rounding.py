@@ -148,3 +148,7 @@ def test_a_softmax_over_masked_scores_is_rounding():
 
     scores = (torch.randn(8, 64) * 10).index_fill(1, torch.tensor([3]), -torch.inf)
     assert against(lambda scores: scores.softmax(1), scores, by_powers_of_two).verdict == "rounding"
+
+
+def test_a_write_that_changes_an_input_by_rounding_alone_is_no_fault(x):
+    assert sb.compare(lambda x: x.add_(9).sub_(9).sum(1), x, ["eager", "eager"]).verdict == "identical"

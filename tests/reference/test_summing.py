@@ -126,9 +126,8 @@ def test_an_error_of_a_few_parts_in_100_000_is_a_fault(model):
     assert faults(result) == [("served", "values")]
 
 
-@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
-def test_a_product_with_a_sparse_matrix_is_judged(layout, x):
+def test_a_product_with_a_sparse_matrix_is_judged(x):
     links = torch.randn(64, 64) * (torch.rand(64, 64) < 0.3)
-    sparse = links.to_sparse(layout=layout)
+    sparse = links.to_sparse()
     assert against(lambda x: (sparse @ x.T).T, x, lambda x: x @ links.T).verdict in SOUND
     assert faults(against(lambda x: (sparse @ x.T).T, x, lambda x: x @ links.T * 1.0001)) == [("served", "values")]

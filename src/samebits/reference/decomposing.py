@@ -57,4 +57,7 @@ def rewrite(func: OpOverload) -> Callable[..., Any] | None:
     if torch.is_inference_mode_enabled() and (composite := torch_private.composite_kernel(func)):
         # Autograd splits these, such as `linear`, before an operator mode sees them. Inference mode skips that step.
         return composite
+    if func is torch.ops.aten.binary_cross_entropy_with_logits.default:
+        # Its terms cancel, which only noise on each of them shows.
+        return torch_private.decomposition(func)
     return _REWRITES.get(func.name())

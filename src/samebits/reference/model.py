@@ -128,7 +128,9 @@ class Reference:
             ) from error
         finally:
             self.work, self.last_work = self.work + mode.work, mode.work
-        return trees.leaves(output), side_effects(given, used, self._buffers)
+        # An input that was written counts even if it kept its value, since rounding may change it on a backend.
+        written = {path: tensor for path, tensor in used.tensors.items() if mode.known(tensor) is not None}
+        return trees.leaves(output), state_paths(written, {}) | side_effects(given, used, self._buffers)
 
 
 def _wide(tensors: trees.Leaves, shadow: Shadow) -> trees.Leaves:

@@ -28,7 +28,7 @@ _SCATTERED = ("index_add", "index_put", "index_reduce", "scatter_add", "scatter_
 _ALONG_AXIS = {"_softmax", "_log_softmax", "_safe_softmax", "cumprod", "logcumsumexp"}
 # Vector libraries compute these to an absolute error, which is many ULP where the result is near zero.
 _ABSOLUTE = {"sigmoid", "tanh", "erf", "sin", "cos", "elu", "celu", "selu", "softplus", "_log_softmax", "logsumexp"}
-_ABSOLUTE_TIMES_INPUT = {"gelu", "silu", "mish", "binary_cross_entropy_with_logits"}
+_ABSOLUTE_TIMES_INPUT = {"gelu", "silu", "mish"}
 _SUMS = {"sum": summing.total, "nansum": summing.total, "mean": summing.total, "cumsum": summing.running_total}
 _CHOICES = {"mode": choosing.mode, "_unique2": choosing.unique, "nms": choosing.suppress_overlaps}
 
@@ -178,7 +178,7 @@ def _length(operation: Operation, values: list[Any], result: Tensor) -> float:
 
 def _absolute_error(name: str, values: list[Any], result: Tensor) -> Tensor | float | None:
     """In epsilons, the part of an operator's error that does not shrink with its result."""
-    if name in _ABSOLUTE:
+    if name in _ABSOLUTE or "linear_cross_entropy" in name:
         return 1.0
     if name in _ABSOLUTE_TIMES_INPUT:
         return values[0].abs().clamp(max=8)  # type: ignore[no-any-return]
