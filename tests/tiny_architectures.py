@@ -36,6 +36,7 @@ _LIMITS = {
     r"n_groups?|topk_group|.*_n_groups|num_expert_group|o_groups": 1,
     r".*(state_size|d_state|_rank|lowrank)|(mamba_)?chunk_size": 8,
     r"mamba_d_ssm": 64,
+    r"num_kv_shared_layers": 0,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|d_ff|dff|dim_ff|d_inner|feed_forward_size|mlp_dim": 32,
     r".*(hidden_size|hidden_dim|embedding_size|embed_dim|emb_size|bottleneck_size).*": 32,
     r"d_model|n_embd|dim|emb_dim|embedding_dim|lru_width|word_embed_proj_dim|d_latents|output_dim": 32,
@@ -56,15 +57,26 @@ _REQUIRED = (
 _NEEDS = {
     "bamba": {"attn_layer_indices": [1]},
     "canine": {"num_hash_buckets": 128},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "falcon_h1": {"mamba_d_head": 16},
     "funnel": {"block_sizes": [1, 1], "block_repeats": [1, 1]},
-    "gemma3n_text": {"num_kv_shared_layers": 0},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "layoutlmv3": {"hidden_size": 48, "coordinate_size": 8, "shape_size": 8},
+    "lilt": {"hidden_size": 48},
+    "longcat_flash": {"head_dim": 8},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 4},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
     "reformer": {"axial_pos_embds_dim": [16, 16], "axial_pos_shape": [8, 16], "attn_layers": ["local", "local"]},
     "t5": {"decoder_start_token_id": START},
     "xlstm": {"qk_dim_factor": 1.0, "hidden_size": 64, "embedding_dim": 64},
+    "zamba": {
+        "num_hidden_layers": 4,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "layers_block_type": ["mamba", "hybrid"] * 2,
+        "attention_hidden_size": 64,
+    },
     "xmod": {"default_language": "en_XX"},
 }
 _TOKENS = {"pad_token_id": PAD, "pad_index": PAD, "bos_token_id": START, "eos_token_id": END}
@@ -145,7 +157,7 @@ def _shrunk(config, depth):
             changes[name] = min(value, VOCABULARY - 1)
         elif value is None and name in _REQUIRED:
             changes[name] = limit
-        elif type(value) is int and limit:
+        elif type(value) is int and limit is not None:
             changes[name] = min(value, limit)
     return changes | (_shallow(values, depth) if depth else {})
 

@@ -41,6 +41,13 @@ def test_a_healthy_architecture_is_not_faulty(kind, family, settings):
     assert result.verdict in SOUND, str(result)
 
 
+def test_a_leak_hardly_larger_than_rounding_is_found():
+    trained, tokenizer = build("classifier", "convbert")
+    torch.manual_seed(0)
+    result = compared(type(trained)(trained.config).eval(), tokenizer)
+    assert result.verdict in SOUND, str(result)
+
+
 @pytest.mark.parametrize("family", ["mamba", "rwkv", "recurrent_gemma", "marian"])
 def test_decoding_uses_the_cache_and_gives_the_logits_of_generate(family):
     model, tokenizer = build("causal", family, eos_token_id=None, forced_eos_token_id=None)

@@ -137,7 +137,7 @@ def _tried(module: Any, tokenizer: Any, pad: int, writes: bool, usual: Feeding) 
     with warnings.catch_warnings(action="ignore"), ambient.seeded(0), ambient.uncompiled(), torch.no_grad():
         try:
             # Some models change their own weights or layers in a first pass.
-            twin: Any = private_copy(module, torch.float32).eval()
+            twin: Any = private_copy(module, torch.float32).eval().requires_grad_(False)
             texts = [text.to(twin.device) for text in _texts(tokenizer)]
             alone = [_outputs(twin, [text], pad, "right", writes)[0] for text in texts]
             returns_cache = not writes or "cache" in twin(input_ids=texts[0][None], use_cache=True, return_dict=True)
@@ -154,11 +154,28 @@ def _tried(module: Any, tokenizer: Any, pad: int, writes: bool, usual: Feeding) 
             return all(map(_starts_with, outputs, alone))
 
         sides: tuple[Side, Side] = ("left", "right") if writes else ("right", "left")
-        side = next((side for side in sides if unchanged(texts, side)), None)
+        honoured = (side for side in sides if unchanged(texts, side))
+        side = next((side for side in honoured if not _reads_padding(twin, texts, pad, side, writes)), None)
         looks_ahead = writes and not unchanged([torch.cat(texts)], "right")
     needs_cache = _takes(module, "cache") and not returns_cache and not looks_ahead
     config = module.config.get_text_config(decoder=True) if needs_cache else None
     return replace(usual, side=side, looks_ahead=looks_ahead, cache_config=config)
+
+
+def _reads_padding(module: Any, rows: list[Tensor], pad: int, side: Side, writes: bool) -> bool:
+    """Whether the outputs have a gradient by the padding's embeddings, which shows a leak as small as rounding."""
+    padding, embedded = padded(rows, pad, side)[1] == 0, list[Tensor]()
+
+    def watch(_layer: nn.Module, _inputs: Any, vectors: Tensor) -> Tensor:
+        embedded.append(vectors.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    # Some models have no such embeddings or no backward pass, which shows no leak.
+    with suppress(Exception), module.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
+        outputs = torch.cat(_outputs(module, rows, pad, side, writes))
+        slopes = torch.autograd.grad(outputs, embedded[0], torch.randn_like(outputs))[0]
+        return bool((slopes[padding].abs() > 0).any())
+    return False
 
 
 def _texts(tokenizer: Any) -> list[Tensor]:
