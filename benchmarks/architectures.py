@@ -21,6 +21,7 @@ from tiny_architectures import KINDS, PROMPTS, CannotBuild, build
 
 SOUND = ("identical", "rounding")
 BEYOND_ROUNDING = 1e-4
+CHAOTIC = 1e-2
 
 
 def generated(model, inputs, **options):
@@ -63,6 +64,8 @@ def outcome(kind, family):
         result = sb.compare(loaded, PROMPTS, ["eager", "eager:batch=1"], new_tokens=3)
     except Exception as error:
         return "no verdict", f"{type(error).__name__}: {error}"
+    if result.verdict == "rounding" and (largest := result.pairs[0].distances.max_absolute) > CHAOTIC:
+        return "no verdict", f"its random weights amplify rounding to {largest:.2g}, which could hide a fault"
     if result.verdict in SOUND:
         return result.verdict, ""
     if result.verdict != "fault":

@@ -58,6 +58,13 @@ _NEEDS = {
     "bamba": {"attn_layer_indices": [1]},
     "canine": {"num_hash_buckets": 128},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {
+        "n_input_layers": 1,
+        "n_recurrent_layers": 1,
+        "n_output_layers": 1,
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    },
     "falcon_h1": {"mamba_d_head": 16},
     "funnel": {"block_sizes": [1, 1], "block_repeats": [1, 1]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
