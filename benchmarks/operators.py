@@ -1,6 +1,7 @@
 """Count wrong verdicts on PyTorch's own operator samples: python benchmarks/operators.py [--samples N] [NAME...]
 
-Eager against itself must never be a fault, and outputs that are 1% too large must never pass.
+Eager against itself must never be a fault, and outputs that are 1% too large must never pass. The script exits
+with 1 otherwise, as it does on the cast to bfloat16, where 1% is about one rounding.
 """
 
 import argparse
