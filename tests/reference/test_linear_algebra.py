@@ -80,3 +80,10 @@ def test_the_eigenvalues_of_a_general_matrix_may_come_in_any_order():
 def test_noise_does_not_stop_the_factorisation_of_a_nearly_singular_matrix():
     nearly_singular = torch.tensor([[[1, 1], [1, 1 + 2.0**-22]]])
     assert sb.compare(lambda x: linalg.cholesky(x), nearly_singular, ["eager", "eager"]).verdict == "identical"
+
+
+def test_the_pseudoinverse_of_a_singular_matrix_keeps_the_cutoff_of_its_dtype(matrices):
+    def model(x):
+        return linalg.pinv(x[..., :4] @ x[..., 4:8].mT)
+
+    assert faults(against(model, matrices, lambda x: model(x) * 1.01)) == [("served", "values")]

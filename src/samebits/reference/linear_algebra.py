@@ -110,8 +110,8 @@ def _spread(result: Tensor, size: float, noise: Noise) -> Tensor:
 def matrix_function(operation: Operation, values: list[Any], noise: Noise) -> list[Any]:
     """One right result, by way of reflections, a decomposition or a series."""
     size = 3 * _size(values[0], noise)
-    first, *rest = _reflected(operation, values, noise, _MATRIX)
-    return [_spread(noise.shaken(first, size), size, noise), *rest]
+    results, count = _reflected(operation, values, noise, _MATRIX), 2 if operation.name == "linalg_polar" else 1
+    return [*(_spread(noise.shaken(matrix, size), size, noise) for matrix in results[:count]), *results[count:]]
 
 
 def _column_signs(vectors: Tensor, count: int, noise: Noise) -> Tensor:
@@ -178,7 +178,7 @@ _OPERATORS = {
     ),
     matrix_function: (
         *("linalg_pinv", "linalg_lstsq", "linalg_matrix_exp", "linalg_matrix_sqrth"),
-        *("linalg_householder_product", "ormqr"),
+        *("linalg_householder_product", "ormqr", "linalg_polar"),
     ),
     eigenvectors: ("_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_eigvals"),
     singular_vectors: ("_linalg_svd",),

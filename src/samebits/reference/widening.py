@@ -16,6 +16,7 @@ from samebits.torch_private import OperatorMode, OpOverload, tree_flatten, tree_
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "convolution"}
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
 _LAYERS = ("attention", "rnn")
+_CUTOFFS = ("atol", "rtol")
 _PROMOTING = {"cat", "stack", "complex"}
 
 # Work is counted, not timed, so that one seed picks the same samples on every machine. The unit is a multiply-add.
@@ -142,7 +143,7 @@ class Widening(OperatorMode):
             return func(*args, **kwargs)
         if (simpler := rewrite(func)) is None:
             try:
-                return self._run_wide(Operation(func, args, kwargs))
+                return self._run_wide(Operation(func, args, _with_own_cutoff(func, args, kwargs)))
             except RuntimeError:
                 # Most likely it has no float64 kernel. Nothing has been written yet, so its parts can run instead.
                 if (simpler := torch_private.decomposition(func)) is None:
@@ -190,6 +191,14 @@ class Widening(OperatorMode):
         self.work += _WORK_PER_OPERATOR + _WORK_PER_ELEMENT * touched
         if operation.name in PRODUCTS:
             self.work += touched * operation.terms(results[0])
+
+
+def _with_own_cutoff(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A pseudoinverse drops singular values below a rounding of its dtype, which must not become float64's."""
+    if func is not torch.ops.aten.linalg_pinv.atol_rtol_tensor or any(kwargs.get(key) is not None for key in _CUTOFFS):
+        return kwargs
+    matrix = args[0]
+    return kwargs | {"rtol": matrix.real.new_tensor(floats.epsilon(matrix.dtype) * max(matrix.shape[-2:]))}
 
 
 def own_type(wide: Tensor, dtype: torch.dtype) -> torch.dtype:
