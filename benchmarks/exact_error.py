@@ -7,7 +7,7 @@ from real_models import with_examples
 
 import samebits as sb
 from samebits.defences.examples import plainly
-from samebits.tasks.answers import Answer
+from samebits.tasks.classification import Classification
 
 
 @torch.no_grad()
@@ -19,8 +19,9 @@ def main(data, weights, name):
     plain_error, exact_error = (max(side.errors.values()) for side in result.sides)
     print(f"{name}: {result.verdict}, error {exact_error:.2g}, {exact_error / plain_error:.1f} times eager's")
     labels = torch.cat([each.call.labels for each in examples])
+    task = Classification()
     first, second = (
-        torch.cat([each.answers(plainly(module, each.call), Answer("argmax")) for each in examples])[:, 0]
+        torch.cat([task.answers(each.read(plainly(module, each.call), task)).flatten() for each in examples])
         for module in (model.module, exact)
     )
     right = [int((each == labels).sum()) for each in (first, second)]

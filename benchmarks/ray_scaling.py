@@ -5,19 +5,19 @@ import time
 from unittest import mock
 
 import samebits as sb
-from samebits.cluster import NO_TPU, Pool, on_loopback
+from samebits.cluster import NO_TPU, WorkerPool, on_loopback
 
 
 def timed(model, inputs, count, on, workers):
     """Seconds spent on the samples, seconds with the workers' start, and what was found."""
-    real, searching = Pool.map, []
+    real, searching = WorkerPool.map, []
 
     def watched(*args):
         start = time.perf_counter()
         yield from real(*args)
         searching.append(time.perf_counter() - start)
 
-    with on_loopback() as ray, mock.patch.object(Pool, "map", watched):
+    with on_loopback() as ray, mock.patch.object(WorkerPool, "map", watched):
         ray.init("local", num_cpus=workers, resources=NO_TPU, include_dashboard=False)
         try:
             found = sb.search(model, inputs, on, limit=count, ray="local")

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import samebits as sb
 from samebits import demo
 from samebits.defences.examples import Example, read_examples
-from samebits.execution.lineup import line_up
+from samebits.execution.starting import open_testbed
 from samebits.inputs import idx
 from samebits.studies.subjects import EFFICIENTNET, cifar_network
 
@@ -39,5 +39,5 @@ def with_examples(name, data, cifar_weights=None, limit=None):
         model.module.load_state_dict(load_file(cifar_weights))
     else:
         model, inputs = load(name), SOURCES[name][1]
-    with line_up(model, "eager", at_least=1) as lineup:
-        return model, list(read_examples(lineup, Path(data, inputs), limit))
+    with open_testbed(model, "eager", at_least=1) as testbed:
+        return model, list(read_examples(testbed, Path(data, inputs), limit))

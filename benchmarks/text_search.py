@@ -7,17 +7,17 @@ import math
 import sys
 import time
 
-from samebits.chimeras.bench import Spent
-from samebits.chimeras.text_arena import TextArena
+from samebits.chimeras.open_backends import Spent
+from samebits.chimeras.text_target import TextSearchTarget
 from samebits.chimeras.word_search import WordSearch
-from samebits.execution.lineup import line_up
+from samebits.execution.starting import open_testbed
 from samebits.inputs.prompts import read_prompts
 
 
 def main(name, file, count, seconds, *on):
     prompts, times = read_prompts(file, int(count)), []
-    with line_up(name, on) as lineup:
-        arena = TextArena(lineup, prompts[0])
+    with open_testbed(name, on) as testbed:
+        arena = TextSearchTarget(testbed, prompts[0])
         for prompt in prompts[:3]:
             arena.scores(prompt)
         for index, prompt in enumerate(prompts):

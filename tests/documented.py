@@ -10,12 +10,13 @@ import soundfile
 from PIL import Image
 
 from samebits import demo
-from samebits.execution.lineup import Lineup
+from samebits.execution.testbed import Testbed
 
 ROOT = Path(__file__).parent.parent
 STAND_INS = {
     r"timm:\S+|MODEL": "samebits.demo:classifier",
     r"hf:\S*whisper\S*": "whisper",
+    r"hf:cross-encoder\S+": "reranker",
     r"hf:\S+": "language-model",
     "INPUTS": "photos/",
     "FILE": "saved.run",
@@ -46,6 +47,7 @@ def furnish():
     soundfile.write("clips/tone.wav", np.sin(np.arange(8000)), 16000)
     Path("model.py").write_text(MODEL_PY)
     Path("prompts.jsonl").write_text('{"prompt": "ok a"}\n')
+    Path("pairs.jsonl").write_text('{"prompt": "ok", "text_pair": "a"}\n{"prompt": "ok", "text_pair": "ok a"}\n')
     Path("requests.txt").write_text("\n".join(f"ok {vowel} {other}" for vowel in "aeiou" for other in "bd"))
     Path("pyproject.toml").write_text("[tool.samebits]\nnew-tokens = 2")
     graph = onnx.parser.parse_model(
@@ -61,7 +63,7 @@ def run_documented(lines, command, monkeypatch):
     """Each must make its check. Returns the last one's exit code and output."""
     furnish()
     # Child processes have tests of their own, and each takes seconds to start.
-    monkeypatch.setattr(Lineup, "start_child", lambda *_: None)
+    monkeypatch.setattr(Testbed, "start_child", lambda *_: None)
     for line in lines:
         words = shlex.split(line)[1:]
         for pattern, stand_in in STAND_INS.items():

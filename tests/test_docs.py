@@ -6,12 +6,17 @@ import tomllib
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pytest
+import transformers
 import yaml
 from documented import ROOT, blocks, commands, furnish, run_documented
 from tiny_text import build_model, build_tokenizer, save_whisper
 
 import samebits as sb
+from samebits.execution.testbed import Testbed
+from samebits.models.importing import import_object
+from samebits.tasks import table
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [pytest.param(code, id=page.name) for page in PAGES for code in blocks(page, "python")]
@@ -46,6 +51,10 @@ def test_each_command_runs(page, command, monkeypatch, language_model):
     lines = [line for line in commands(page) if "resource=" not in line]
     Path("language-model").symlink_to(language_model)
     save_whisper("whisper")
+    if any("cross-encoder" in line for line in lines):
+        tokenizer = build_tokenizer()
+        for part in (tokenizer, build_model(tokenizer, "bert", transformers.AutoModelForSequenceClassification)):
+            part.save_pretrained("reranker")
     run_documented(lines, command, monkeypatch)
 
 
@@ -62,9 +71,20 @@ def test_the_workflow_is_valid_and_its_steps_run(command, monkeypatch):
     assert (len(lines), [Path(each).exists() for each in uploads]) == (1, [True, True])
 
 
+def test_the_example_task_is_one_file_and_one_line(command, monkeypatch):
+    Path("keypoints.py").write_text(blocks(ROOT / "CONTRIBUTING.md", "python")[0])
+    monkeypatch.setattr(table, "TASKS", [*table.TASKS, import_object("keypoints.py:Keypoints")])
+    monkeypatch.setattr(Testbed, "start_child", lambda *_: None)
+    Path("pose.py").write_text("def maps(x): return x * 2\ndef mirrored(x): return x.flip(3) * 2")
+    np.save("maps.npy", np.arange(12, dtype=np.float32).reshape(1, 1, 3, 4))
+    on = ["--on", "eager", "--on", "python:call=pose.py:mirrored"]
+    code, out, _ = command("compare", "pose.py:maps", "maps.npy", *on, "--answer", "keypoints")
+    assert (code, bool(re.search(r"pixels that a joint moved +at most 3\b", out))) == (1, True)
+
+
 def test_the_example_backend_works_from_another_package(command, monkeypatch):
     page = ROOT / "CONTRIBUTING.md"
-    Path("exported.py").write_text(blocks(page, "python")[0])
+    Path("exported.py").write_text(blocks(page, "python")[1])
     ((group, entries),) = tomllib.loads(blocks(page, "toml")[0])["project"]["entry-points"].items()
     (info := Path("exported-1.dist-info")).mkdir()
     (info / "METADATA").write_text("Name: exported\nVersion: 1\n")

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 import samebits as sb
 from samebits.inputs.loading import open_source
 from samebits.inputs.prompts import read_prompts
-from samebits.inputs.sample import Needs
+from samebits.inputs.sample import InputSpec
 from samebits.studies.journal import Journal
 
 STORED = Path(__file__).with_name("stored")
@@ -19,7 +19,7 @@ def test_a_saved_image_chimera(tmp_path):
     mark = PngImagePlugin.PngInfo()
     mark.add_text("samebits-chimera-axes", "3")
     Image.new("RGB", (3, 2), (1, 2, 3)).save(tmp_path / "00000-a-0123abcd.png", pnginfo=mark)
-    (sample,) = open_source(tmp_path, Needs(3, lambda image: torch.zeros(1))).read()
+    (sample,) = open_source(tmp_path, InputSpec(3, lambda image: torch.zeros(1))).read()
     assert (sample.alone, sample.values["0"].shape, sample.values["0"][:, 0, 0].tolist()) == (
         True,
         (3, 2, 3),

@@ -46,6 +46,9 @@ if TYPE_CHECKING:
     from samebits.reports.sarif import write_sarif as write_sarif
     from samebits.reports.writing import write_html as write_html
     from samebits.reports.writing import write_json as write_json
+    from samebits.results import Measure as Measure
+    from samebits.tasks.streams import Stream as Stream
+    from samebits.tasks.task import Task as Task
     from samebits.workflows.audit_results import Audit as Audit
     from samebits.workflows.auditing import audit as audit
     from samebits.workflows.hardening.results import Hardening as Hardening
@@ -93,6 +96,9 @@ _HOMES = {
     "inputs.columns": ("Columns",),
     "models.loading": ("load_model",),
     "models.model": ("Model",),
+    "results": ("Measure",),
+    "tasks.streams": ("Stream",),
+    "tasks.task": ("Task",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

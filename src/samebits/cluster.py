@@ -136,7 +136,7 @@ class Cluster:
         return int(count)
 
 
-class Pool:
+class WorkerPool:
     def __init__(self, cluster: Cluster, build: Build, size: int, needs: Iterable[str] = ()) -> None:
         """`size` workers with cores of their own, or one without if it is 0. Given `needs`, they go where those are."""
         self._ray, resources = cluster.ray, dict.fromkeys(needs, _SLIVER)

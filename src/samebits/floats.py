@@ -31,7 +31,7 @@ def real(values: Tensor) -> Tensor:
 
 def bits(values: Tensor) -> Tensor:
     """The same memory as integers."""
-    values = real(values)
+    values = real(values).resolve_neg()
     return values.view(_BITS[values.element_size()])
 
 
@@ -80,3 +80,14 @@ def input_spacing(batch: Tensor) -> Tensor:
     size = size.maximum(largest.masked_fill(largest == 0, 1) / 256)
     power_of_two = (bits(size) & 0x7F800000).view(torch.float32)
     return (power_of_two * epsilon(torch.float32)).view(batch.shape)
+
+
+def checksum(values: Tensor) -> int:
+    """A quick sum of a tensor's bits, to notice a write to it."""
+    patterns = bits(values.detach())
+    # A sum in a wider type would copy the tensor.
+    return (
+        int(patterns.sum(dtype=patterns.dtype))
+        if patterns.element_size() > 2
+        else sum(int(part.sum()) for part in patterns.reshape(-1).split(2**20))
+    )

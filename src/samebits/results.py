@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -33,6 +33,35 @@ class Rate:
 
     def __str__(self) -> str:
         return f"{self.count:,} of {self.total:,} ({self.share:.1%}; 95% interval {self.low:.1%} to {self.high:.1%})"
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A figure that a task's users know, over all the samples so far."""
+
+    name: str
+    kind: Literal["share", "mean", "largest", "smallest"]
+    value: float
+    total: int = 1
+    """How many things a share or a mean is taken over."""
+
+    @classmethod
+    def share(cls, name: str, count: int, total: int) -> "Measure":
+        return cls(name, "share", count / total if total else 0.0, total)
+
+    def merged(self, other: "Measure") -> "Measure":
+        total = self.total + other.total
+        if self.kind in ("largest", "smallest"):
+            value = (max if self.kind == "largest" else min)(self.value, other.value)
+        else:
+            value = (self.value * self.total + other.value * other.total) / max(1, total)
+        return dataclasses.replace(self, value=value, total=total)
+
+    def __str__(self) -> str:
+        if self.kind == "share":
+            return f"{self.value:.2%} ({round(self.value * self.total):,} of {self.total:,})"
+        words = {"mean": "mean", "largest": "at most", "smallest": "at least"}
+        return f"{words[self.kind]} {self.value:.{2 if self.value < 0.5 else 4}g}"
 
 
 def plain(value: Any) -> Any:

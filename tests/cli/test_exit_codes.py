@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from samebits.execution.lineup import Lineup
+from samebits.execution.testbed import Testbed
 
 MODELS = """
 import sys, torch
@@ -22,7 +22,7 @@ BOTH = ["--on", "eager", "--on", "openblas"]
 
 @pytest.fixture
 def run(command, monkeypatch):
-    monkeypatch.setattr(Lineup, "start_child", lambda *_: None)
+    monkeypatch.setattr(Testbed, "start_child", lambda *_: None)
     Path("models.py").write_text(MODELS)
     np.save("x.npy", np.random.default_rng(0).normal(size=(4, 8)).astype("float32"))
     return lambda name, *options, model="net": command(name, f"models.py:{model}", "x.npy", *options)

@@ -1,6 +1,5 @@
 import functools
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import samebits as sb
-from samebits.comparison.token_tally import TokenTally
-from samebits.inputs.prompts import Prompt
+from samebits.models.text import Text, TokenNumbers
+from samebits.tasks.driving import Batch
+from samebits.tasks.generation import Generation
 
 ABOVE = float(np.nextafter(np.float32(1), np.float32(2)))
 SCORES = torch.tensor([[3.0, 2, 0], [1, ABOVE, 0], [3, 1, ABOVE], [0, 0.5, 9]])
@@ -88,12 +88,10 @@ def test_bad_inputs_are_no_backends_fault(mlp, inputs, message):
 
 
 def test_float64_logits_are_not_narrowed_into_a_tie():
-    tally = TokenTally(SimpleNamespace(tokenizer=SimpleNamespace(decode=str)), [Prompt("", "Hi")])
     logits = torch.tensor([[[1, 1 + 1e-12]]], dtype=torch.float64)
-    assert tally.add_forced([0], torch.tensor([[1]]), logits, logits.flip(2), [[]])[0].tolist() == [True]
+    batch = Batch(sb.Call((), {"tokens": torch.tensor([[1]])}), [0], text=Text("causal", TokenNumbers(), 1, ()))
+    assert Generation().compare({"": logits}, {"": logits.flip(2)}, batch).changed.tolist() == [True]
 
 
 def test_two_samples_have_no_neighbour_that_could_change(mlp, x):
-    junk = sb.Backend.from_callable(lambda x: x[:, :5], dtype="int8")
-    result = sb.compare(mlp, x[:2], ["eager", junk], answer="neighbours")
-    assert (result.verdict, "three samples" in str(result)) == ("inconclusive", True)
+    assert sb.compare(mlp, x[:2], ["eager", "openblas"], answer="neighbours").pairs[0].flip_rate is None

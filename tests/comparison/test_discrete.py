@@ -8,7 +8,7 @@ from helpers import against, faults
 from torch import nn
 
 import samebits as sb
-from samebits.comparison.criteria.rounding import Judge, Seen
+from samebits.comparison.criteria.judge import ReferenceJudge, Seen
 from samebits.reference.model import Reference
 
 nms = pytest.importorskip("torchvision.ops").nms
@@ -36,7 +36,7 @@ def with_half_body(detector, dtype):
 
 
 def rule(model, values, outputs, dtype=torch.float32):
-    judge = Judge(Reference(sb.load_model(model).module, None, dtype, 0.0), 0)
+    judge = ReferenceJudge(Reference(sb.load_model(model).module, None, dtype, 0.0), 0)
     return judge.rule(sb.Call(values), [Seen("served", outputs, {})], None, range(len(values)))[0]
 
 

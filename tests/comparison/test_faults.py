@@ -7,7 +7,7 @@ from helpers import against, faults
 from torch import nn
 
 import samebits as sb
-from samebits.comparison.criteria.rounding import Judge, Seen
+from samebits.comparison.criteria.judge import ReferenceJudge, Seen
 from samebits.reference.model import Reference
 
 
@@ -173,5 +173,7 @@ def test_the_worst_pair_is_the_verdict(mlp, x):
 def test_a_partial_backend_is_judged_on_the_outputs_that_it_has(x, given, partial, words):
     model = sb.load_model(lambda x: {"sum": x.sum(1), "max": x.amax(1), "min": x.amin(1)})
     seen = Seen("served", {name: x.sum(1) + error for name, error in given.items()}, {}, partial=partial)
-    (ruling,) = Judge(Reference(model.module, None, torch.float32, 0), 0).rule(sb.Call(x), [seen], None, range(len(x)))
+    (ruling,) = ReferenceJudge(Reference(model.module, None, torch.float32, 0), 0).rule(
+        sb.Call(x), [seen], None, range(len(x))
+    )
     assert words in ruling.fault.message if words else ruling.fault is None

@@ -78,10 +78,19 @@ def test_outputs_without_a_number(model, x):
     assert sb.compare(model, x, ["eager", "eager"]).verdict == "inconclusive"
 
 
-def test_int8_is_judged_by_its_answers_or_not_at_all(mlp, x):
-    def served(x):
-        return mlp(x).add(1e-4)
-
-    assert against(mlp, x, served, dtype="int8").ok
+def test_int8_is_never_cleared_and_its_answers_are_counted(mlp, x):
+    assert against(mlp, x, lambda x: mlp(x).add(1e-4), dtype="int8").verdict == "inconclusive"
     assert against(mlp, x, lambda x: -mlp(x), dtype="int8").flips == list(range(8))
-    assert against(mlp, x, served, dtype="int8", answer=None).verdict == "inconclusive"
+    assert against(mlp, x, lambda x: mlp(x)[:, :2], dtype="int8").verdict == "fault"
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_an_output_without_a_finite_number_is_not_excused_by_another(bad, x):
+    result = sb.compare(lambda x: {"count": x.gt(0).sum(1), "scores": x.abs() * bad}, x, ["eager", "eager"])
+    assert (result.verdict, "scores holds no finite number" in str(result)) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_sample_without_a_number_on_every_backend_is_not_ok(bad, x):
+    result = sb.compare(lambda rows: rows.index_fill(0, torch.tensor(3), bad), x, ["eager", "eager"])
+    assert (result.verdict, result.nan_samples, result.ok) == ("identical", [3], False)

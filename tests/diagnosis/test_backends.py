@@ -17,7 +17,7 @@ from samebits import trees
 from samebits.backends.onnxruntime import OnnxRuntime
 from samebits.backends.openvino import OpenVino
 from samebits.diagnosis.stages import _needed, find_stage
-from samebits.diagnosis.trials import Lab, Subject
+from samebits.diagnosis.trials import BackendUnderTest, Lab
 
 OFFSET = 0.5
 
@@ -61,7 +61,7 @@ def test_an_onnx_runtime_optimiser_is_named(backend):
 
     model, x = Apply(lambda x: (x * 0.3) @ x), torch.randn(8, 8)
     unfused = sb.run(model, x, f"{backend}:opt=off")
-    subject = Subject(sb.Backend("wrong", WrongIfFused, {}), sb.load_model(model), sb.Call(x), Lab())
+    subject = BackendUnderTest(sb.Backend("wrong", WrongIfFused, {}), sb.load_model(model), sb.Call(x), Lab())
     stage, (remedy,) = find_stage(subject, subject.whole)
     assert (stage.name, stage.setting) == ("ONNX Runtime optimiser", "MatMulScaleFusion")
     assert "disabled_optimizers=['MatMulScaleFusion']" in remedy.lines

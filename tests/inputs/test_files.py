@@ -12,14 +12,14 @@ from torch import nn
 import samebits as sb
 from samebits.inputs.loading import open_source
 from samebits.inputs.prompts import read_prompts
-from samebits.inputs.sample import Needs
+from samebits.inputs.sample import InputSpec
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 6, 5, 3), dtype=np.uint8)
 PLANES = torch.from_numpy(PIXELS).permute(0, 3, 1, 2).contiguous()
 
 
 def read(path, channels=3):
-    samples = list(open_source(path, Needs(channels)).read())
+    samples = list(open_source(path, InputSpec(channels)).read())
     return torch.stack([each.values["0"] for each in samples]), [each.label for each in samples]
 
 

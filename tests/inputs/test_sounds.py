@@ -6,10 +6,10 @@ import torch
 import samebits as sb
 from samebits.inputs.loading import open_source
 from samebits.inputs.prompts import are_prompts
-from samebits.inputs.sample import Listening, Needs
+from samebits.inputs.sample import InputSpec, Listening
 
 RATE = 16000
-NEEDS = Needs(sound=Listening(RATE, 1, torch.from_numpy))
+NEEDS = InputSpec(sound=Listening(RATE, 1, torch.from_numpy))
 TIME = np.arange(int(7.5 * RATE)) / RATE
 # The noise gives the first frames a higher bit rate than the rest.
 SOUND = 0.4 * np.sin(2 * np.pi * 440 * TIME) + np.random.default_rng(0).uniform(-0.2, 0.2, len(TIME)) * (TIME < 2)

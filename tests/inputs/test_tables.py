@@ -14,7 +14,7 @@ from torch import nn
 import samebits as sb
 from samebits.inputs.loading import open_source
 from samebits.inputs.prompts import are_prompts, read_prompts
-from samebits.inputs.sample import Needs
+from samebits.inputs.sample import InputSpec
 
 TEXTS = ["First one", "Be short, prompt, and kind", "Red, green, or blue?"]
 LINES = "\n".join(TEXTS)
@@ -91,7 +91,7 @@ def test_pairs_in_files(tmp_path, name, content):
 )
 def test_features_as_people_keep_them(tmp_path, name, content):
     file = written(tmp_path, name, content)
-    samples = list(open_source(file, Needs()).read())
+    samples = list(open_source(file, InputSpec()).read())
     assert not are_prompts(file, None)
     assert [(sample.values["0"].tolist(), sample.label) for sample in samples] == [*zip(FEATURES, [1, 0], strict=True)]
 

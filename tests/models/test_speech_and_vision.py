@@ -9,6 +9,7 @@ from tiny_text import save_whisper
 
 import samebits as sb
 from samebits.inputs.loading import open_source
+from samebits.tasks.transcription import Transcription
 
 ON = ["eager", "openblas"]
 
@@ -55,19 +56,39 @@ def test_a_sound_that_cannot_be_read_is_an_error(whisper, clips, name, message):
 
 
 def test_a_transcript_is_compared_beyond_its_first_token(whisper, clips):
-    def served(features, transcript):
-        logits = whisper.module(features, transcript)
-        return torch.cat([logits[:, :9], logits[:, 9:] * 1.5], 1)
+    def served(**keywords):
+        output = whisper.module(**keywords)
+        output.logits[:, 9:] *= 1.5
+        return output
 
     result = sb.compare(whisper, clips, ON)
-    assert (result.ok, result.answer, "KV cache was not checked" in str(result)) == (True, "argmax", True)
+    assert (result.ok, result.answer, result.pairs[0].tokens.decoded) == (True, "transcript", 3)
     assert faults(against(whisper, clips, served)) == [("served", "values")]
+
+
+def test_a_transcript_is_decoded_through_the_kv_cache(whisper, clips):
+    def forgetful(**keywords):
+        keywords.pop(whisper.writer.cache_name, None)
+        return whisper.module(**keywords)
+
+    assert "only in token-by-token decoding" in str(against(whisper, clips, forgetful))
 
 
 def test_the_transcript_is_the_models_own(whisper, clips):
     features = torch.stack([each.values["0"] for each in samples(whisper, clips)])
-    call = whisper.complete(sb.Call(features))
+    call = Transcription().completed(whisper, sb.Call(features))
     assert torch.equal(call.on(whisper.module).argmax(2), call.args[1])
+    assert sb.compare(whisper, call, ON).answer == "argmax"
+
+
+def test_a_transcription_is_recorded_and_compared_with_and_without_the_model(whisper, clips, tmp_path_factory):
+    files = [tmp_path_factory.mktemp("runs") / "sound.run" for _ in ON]
+    for file, backend in zip(files, ON, strict=True):
+        sb.record(whisper, clips, backend, file, decode=2)
+    recorded = [f"recorded:file={file}" for file in files]
+    assert sb.compare(whisper, clips, [recorded[0], "eager"]).verdict == "identical"
+    result = sb.compare(None, None, recorded)
+    assert (result.ok, result.pairs[0].tokens.decoded) == (True, 2)
 
 
 def test_saved_chimeras_of_a_sound_split_again(whisper, clips, tmp_path_factory):

@@ -6,10 +6,10 @@ import transformers
 from helpers import against, faults
 
 import samebits as sb
-from samebits.comparison.court import Court
-from samebits.comparison.token_tally import _kl
+from samebits.comparison.criteria.rounding import RoundingCriterion
 from samebits.inputs.prompts import read_prompts
 from samebits.tasks.prompting import Generate, prompt_call
+from samebits.tasks.tokens import kl_divergence
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
@@ -65,9 +65,8 @@ def test_decoding_is_not_blamed_for_a_prompt_that_teacher_forcing_left_unjudged(
         output.logits = output.logits * 1.01
         return output
 
-    hear = Court.hear
-    monkeypatch.setattr(Court, "hear", lambda *_: None)
-    monkeypatch.setattr(Court, "start_afresh", lambda _: monkeypatch.setattr(Court, "hear", hear))
+    judge = RoundingCriterion.judge
+    monkeypatch.setattr(RoundingCriterion, "judge", lambda self, case: judge(self, case) if case.stage else ())
     assert (
         against(llama, prompts[:2], served, new_tokens=2)
         .faults[0]
@@ -105,7 +104,7 @@ def test_kl_divergence_holds_where_float32_would_drown_it(size):
     one = torch.randn(4, 5000) * 3
     other = one + size * torch.randn_like(one)
     first, second = one.double().log_softmax(1), other.double().log_softmax(1)
-    torch.testing.assert_close(_kl(one, other), (first.exp() * (first - second)).sum(1), rtol=1e-2, atol=0)
+    torch.testing.assert_close(kl_divergence(one, other), (first.exp() * (first - second)).sum(1), rtol=1e-2, atol=0)
 
 
 def test_accuracy_on_choices(llama, prompts):

@@ -13,11 +13,11 @@ from samebits.backends.blas import accelerate, blis, cublas, eigen, mkl, openbla
 from samebits.backends.compiled import Inductor
 from samebits.backends.cudagraphs import CudaGraphs
 from samebits.backends.eager import Eager
+from samebits.backends.exported import Exported
 from samebits.backends.onnxruntime import OnnxRuntime
 from samebits.backends.openvino import OpenVino
 from samebits.backends.options import Options
-from samebits.backends.recorded import Recorded, precision_options
-from samebits.backends.recording import Recording, Traits
+from samebits.backends.recorded import Recorded
 from samebits.backends.runner import Runner
 from samebits.backends.served import Served
 from samebits.errors import UsageError
@@ -57,6 +57,18 @@ def _runner(name: str) -> type[Runner]:
     return runner
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What a criterion must know of a backend. Recordings store it, so a new field needs a default."""
+
+    writes_inputs: bool
+    keeps_cache: bool
+    declares_dtype: bool
+    shows_buffers: bool = True
+    """False for a callable, whose state cannot be seen and whose outputs need not have the model's names."""
+    may_omit_outputs: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Backend:
     """A way to run a model. Functions that take one also take its `name:option=value,...` string."""
@@ -64,17 +76,27 @@ class Backend:
     label: str
     runner: type[Runner]
     options: Options
+    stored_traits: Traits | None = None
+    """For a recording that has been opened, those of the backend that it recorded."""
 
     @property
-    def recording(self) -> Recording | None:
-        return self.options["file"] if self.runner is Recorded else None
+    def is_recording(self) -> bool:
+        return self.runner is Recorded
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.options.get("dtype") == torch.int8)
 
     @property
     def traits(self) -> Traits:
-        if self.recording:
-            return self.recording.manifest.traits
         runner, options = self.runner, self.options
-        return Traits(runner.writes_inputs, runner.keeps_cache, runner.is_foreign(options) and "dtype" in options)
+        return self.stored_traits or Traits(
+            runner.writes_inputs,
+            runner.keeps_cache,
+            declares_dtype=runner.is_foreign(options) and "dtype" in options,
+            shows_buffers=runner is not Served,
+            may_omit_outputs=issubclass(runner, Exported) and "file" in options,
+        )
 
     @classmethod
     def parse(cls, spec: "str | Backend") -> "Backend":
@@ -117,8 +139,6 @@ class Backend:
         # One that is placed on other nodes is checked there.
         if "resource" not in options:
             backend.check_available()
-        if backend.recording:
-            options |= precision_options(backend.recording)
         return backend
 
     def check_available(self) -> None:

@@ -19,6 +19,7 @@ _CUDNN: Any = torch.backends.cudnn
 
 class Eager(Runner):
     summary = "PyTorch, operator by operator"
+    leaves_weights = True
     is_eager: ClassVar[bool] = True
     """Whether calling `module` under `running()` is this backend, so that it has gradients of its own."""
     accepts: ClassVar[dict[str, Parser]] = parse.COMMON | {

@@ -60,6 +60,7 @@ def export_onnx(flat: Flat, example: trees.Leaves, file: Path, **options: Any) -
 
 class Exported(Runner):
     writes_inputs = keeps_cache = False
+    leaves_weights = True
     accepts: ClassVar[dict[str, Parser]] = parse.COMMON | {"file": parse.file}
     opens_every_axis = False
     """Whether a conversion with default settings takes inputs of any size."""

@@ -44,6 +44,9 @@ class Runner(ABC):
     keeps_cache: ClassVar[bool] = True
     """Whether a language model's KV cache can pass through it."""
 
+    leaves_weights: ClassVar[bool] = False
+    """Whether it never writes to the module's parameters, which may then share the memory of the caller's."""
+
     def __init__(self, module: nn.Module, options: Options, dtype: torch.dtype) -> None:
         """`dtype` is the precision asked for: the option's, or else the model's own."""
         self.module, self.options, self.dtype = module, options, dtype

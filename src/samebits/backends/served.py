@@ -17,6 +17,7 @@ from samebits.models.loading import built
 
 class Served(Runner):
     summary = "your own callable: python:call=file.py:name"
+    leaves_weights = True
     accepts: ClassVar[dict[str, Parser]] = {key: each for key, each in COMMON.items() if key != "attention"} | {
         "call": str
     }

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from samebits.chimeras.arena import Hunt
 from samebits.chimeras.domain import Point
+from samebits.chimeras.target import SampleSearch
 
 _HALVINGS = 48
 
 
-def binary_search(hunt: Hunt) -> Iterator[Point]:
+def binary_search(hunt: SampleSearch) -> Iterator[Point]:
     near, far = hunt.space.start, None
     own = hunt.scores(near, [0]).argmax()
     for other in map(hunt.space.locate, hunt.others()):

@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from samebits.chimeras.arena import Hunt
 from samebits.chimeras.domain import Point
 from samebits.chimeras.objectives import margins
+from samebits.chimeras.target import SampleSearch
 
 _STEPS = 300
 
 
-def boundary_samples(hunt: Hunt) -> Iterator[Point]:
+def boundary_samples(hunt: SampleSearch) -> Iterator[Point]:
     space, (own, target) = hunt.space, hunt.classes[:2]
     point, length, side, last = space.start, space.levels / 128, 0.0, space.start
     for _ in range(_STEPS):

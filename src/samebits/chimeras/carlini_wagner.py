@@ -6,17 +6,17 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from samebits.chimeras.arena import Hunt
 from samebits.chimeras.box import Box
 from samebits.chimeras.domain import Point
 from samebits.chimeras.objectives import Slopes, margins
+from samebits.chimeras.target import SampleSearch
 
 _CONSTANTS = 5
 _STEPS = 100
 _RATE = 0.05
 
 
-def carlini_wagner(hunt: Hunt) -> Iterator[Point]:
+def carlini_wagner(hunt: SampleSearch) -> Iterator[Point]:
     low, high, constant = 0.0, math.inf, 1.0
     for _ in range(_CONSTANTS):
         best = _smallest_change(hunt, constant)
@@ -26,7 +26,7 @@ def carlini_wagner(hunt: Hunt) -> Iterator[Point]:
         constant = constant * 10 if high == math.inf else (low + high) / 2
 
 
-def _smallest_change(hunt: Hunt, constant: float) -> Point | None:
+def _smallest_change(hunt: SampleSearch, constant: float) -> Point | None:
     box, target = Box(hunt.space), hunt.classes[1]
 
     def shortfall(scores: Point) -> Slopes:

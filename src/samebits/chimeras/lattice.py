@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from samebits.chimeras.arena import Hunt
 from samebits.chimeras.domain import Point
-from samebits.chimeras.moves import Measured, Move, Pool, fine_reach, stride
+from samebits.chimeras.moves import Measured, Move, MovePool, fine_reach, stride
 from samebits.chimeras.objectives import Slopes, cross_entropy, margins
+from samebits.chimeras.target import SampleSearch
 
 _TRIALS_PER_GRADIENT = 96
 _MOST_MEASURED = 48
@@ -20,12 +20,12 @@ _PROBES_TO_GIVE_UP = 32
 """If the backends have given the same scores this often at the boundary, there is no gap to hit."""
 
 
-def lattice(hunt: Hunt) -> Iterator[Point]:
+def lattice(hunt: SampleSearch) -> Iterator[Point]:
     return _Walk(hunt).candidates()
 
 
 class _Walk:
-    def __init__(self, hunt: Hunt) -> None:
+    def __init__(self, hunt: SampleSearch) -> None:
         self._hunt, self._space, self._classes = hunt, hunt.space, list(hunt.classes)
         self._point = hunt.space.start
         self._radius = 1.0
@@ -106,7 +106,7 @@ class _Walk:
 
     def _predicted(self, residual: Point, slopes: Point) -> Iterator[Move]:
         room = self._room(max(self._radius, self._space.levels // 128))
-        yield from Pool(residual, slopes, np.sqrt(self._energy), *room, self._hunt.rng).cancelling(
+        yield from MovePool(residual, slopes, np.sqrt(self._energy), *room, self._hunt.rng).cancelling(
             residual, _TRIALS_PER_GRADIENT
         )
 

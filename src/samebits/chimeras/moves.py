@@ -51,7 +51,7 @@ def fine_reach(slopes: Point) -> float:
     return float(gains.max() if np.count_nonzero(gains) >= _FEW else 2 * np.median(gains[gains > 0]))
 
 
-class Pool:
+class MovePool:
     """Small single moves, to be combined a few at a time."""
 
     def __init__(

@@ -14,12 +14,12 @@ from typing import Any
 
 from samebits.archive import Reader, Stored, Writer
 from samebits.chimeras.results import Chimera, Search
-from samebits.chimeras.searcher import OUT_OF_TIME, Quest, Searcher
-from samebits.cluster import Pool
+from samebits.chimeras.searcher import OUT_OF_TIME, Searcher, SearchJob
+from samebits.cluster import WorkerPool
 from samebits.environment import environment
 from samebits.errors import CannotRun
-from samebits.execution.lineup import Lineup
-from samebits.execution.remote import Blueprint, ClusterLineup, merged_evidence, require_alike
+from samebits.execution.remote import Blueprint, ClusterTestbed, merged_evidence, require_alike
+from samebits.execution.testbed import Testbed
 from samebits.inputs.call import Call
 from samebits.inputs.sample import Sample
 from samebits.results import plain
@@ -50,53 +50,54 @@ class _Part:
 class _Shift:
     """One worker's share."""
 
-    def __init__(self, lineup: Lineup, quest: Quest, first: Any) -> None:
-        self.searcher, self._first = Searcher(lineup, quest), first
+    def __init__(self, testbed: Testbed, job: SearchJob, first: Any) -> None:
+        self.searcher, self._first = Searcher(testbed, job), first
         # Where every backend is on other nodes, this one's kind decides no output.
-        self._environment = environment() if any(map(lineup.is_here, lineup.backends)) else {}
+        self._environment = environment() if any(map(testbed.is_here, testbed.backends)) else {}
 
     def run(self, samples: list[tuple[int, Any]], budget: float | None) -> _Part:
         return _Part(self.searcher.run(self._first, samples, budget), self.searcher.bits, self._environment)
 
 
-def _remote_shift(blueprint: Blueprint, quest: Quest, first: Any, stack: ExitStack) -> _Shift:
-    return _Shift(blueprint.build(stack, placing=True), quest, first)
+def _remote_shift(blueprint: Blueprint, job: SearchJob, first: Any, stack: ExitStack) -> _Shift:
+    return _Shift(blueprint.build(stack, placing=True), job, first)
 
 
 def search_piecewise(
-    lineup: Lineup, quest: Quest, first: Any, samples: Iterable[tuple[int, Any]], advance: Callable[[int], None]
+    testbed: Testbed, job: SearchJob, first: Any, samples: Iterable[tuple[int, Any]], advance: Callable[[int], None]
 ) -> Search:
-    start, here = time.monotonic(), _Shift(lineup, quest, first)
+    start, here = time.monotonic(), _Shift(testbed, job, first)
     with ExitStack() as stack:
         pool = None
-        if isinstance(lineup, ClusterLineup):
-            lineup.release()
-            build = partial(_remote_shift, Blueprint.of(lineup, lineup.backends), quest, first)
-            pool = stack.enter_context(closing(Pool(lineup.cluster, build, lineup.cluster.slots)))
-            threads = lineup.cluster.threads
+        if isinstance(testbed, ClusterTestbed):
+            testbed.release()
+            build = partial(_remote_shift, Blueprint.of(testbed, testbed.backends), job, first)
+            pool = stack.enter_context(closing(WorkerPool(testbed.cluster, build, testbed.cluster.slots)))
+            threads = testbed.cluster.threads
             logging.getLogger("samebits").info("Ray workers: %d, with OMP_NUM_THREADS=%d.", len(pool), threads)
         opened = pool.on_all(_Shift.run, [], None) if pool else [here.run([], None)]
         if failed := next((each.search for each in opened if each.search.problem != OUT_OF_TIME), None):
             return failed
-        deadline = time.monotonic() + (quest.plan.budget or math.inf)
-        result = _gather(lineup, quest, opened, samples, deadline, advance, pool or here)
+        deadline = time.monotonic() + (job.plan.budget or math.inf)
+        result = _gather(testbed, job, opened, samples, deadline, advance, pool or here)
     if not result.verdict and time.monotonic() < deadline:
         result = replace(result, pockets=here.searcher.pockets(first, result.chimeras))
     return replace(result, seconds=time.monotonic() - start)
 
 
 def _gather(
-    lineup: Lineup,
-    quest: Quest,
+    testbed: Testbed,
+    job: SearchJob,
     opened: list[_Part],
     samples: Iterable[tuple[int, Any]],
     deadline: float,
     advance: Callable[[int], None],
-    crew: Pool | _Shift,
+    crew: WorkerPool | _Shift,
 ) -> Search:
-    blank, settings = opened[0].search, replace(quest.plan, budget=None, pockets=0, method="lattice")
-    circumstances = lineup.circumstances(), list(blank.backends), blank.method, plain(settings), opened[0].bits
-    pieces = lineup.checkpoint.part("the search", *circumstances) if lineup.checkpoint else None
+    blank, settings = opened[0].search, replace(job.plan, budget=None, pockets=0, method="lattice")
+    pieces = None
+    if testbed.checkpoint and (circumstances := testbed.circumstances(testbed.backends)):
+        pieces = testbed.checkpoint.part("the search", circumstances, blank.method, plain(settings), opened[0].bits)
     done: dict[int, Search] = {}
     latest, failure = blank, None
 
@@ -110,7 +111,9 @@ def _gather(
             else:
                 return
 
-    results = crew.map(_Shift.run, jobs()) if isinstance(crew, Pool) else ((job, crew.run(*job)) for job in jobs())
+    results = (
+        crew.map(_Shift.run, jobs()) if isinstance(crew, WorkerPool) else ((job, crew.run(*job)) for job in jobs())
+    )
     try:
         for (((index, sample),), _), part in results:
             require_alike(opened[0].environment, part.environment)

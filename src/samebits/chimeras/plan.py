@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from samebits.chimeras.arena import Hunt
 from samebits.chimeras.binary_search import binary_search
 from samebits.chimeras.boundary_samples import boundary_samples
 from samebits.chimeras.carlini_wagner import carlini_wagner
 from samebits.chimeras.domain import Domain, Point
 from samebits.chimeras.lattice import lattice
+from samebits.chimeras.target import SampleSearch
 from samebits.chimeras.tug_of_war import TugOfWar
 from samebits.errors import UsageError
-from samebits.tasks.answers import Answer, AnswerLike, parse_answer
+from samebits.tasks.table import AnswerLike, parse_task
 
-Method = Callable[[Hunt], Iterator[Point]]
+Method = Callable[[SampleSearch], Iterator[Point]]
 METHODS: dict[str, Method] = {
     "lattice": lattice,
     "tug-of-war": TugOfWar(),
@@ -45,10 +45,4 @@ class Plan:
             raise UsageError(f"There is no target {self.target!r}: choose {' or '.join(TARGETS)}.")
         if self.seed < 0 or any(not each > 0 for each in (self.passes, self.budget) if each is not None):
             raise UsageError("The seed is negative, or the passes or the budget are not above zero: correct that.")
-
-    @property
-    def rule(self) -> Answer:
-        answer = parse_answer(self.answer)
-        if answer is None or answer.kind not in ("auto", "argmax", "threshold"):
-            raise UsageError("The search splits a top class or a threshold: set answer to argmax or threshold:T.")
-        return answer
+        parse_task(self.answer)

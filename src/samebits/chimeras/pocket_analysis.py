@@ -9,13 +9,13 @@ from torch import Tensor
 
 from samebits import floats, progress
 from samebits.backends.backend import BackendLike
-from samebits.chimeras.arena import Arena
 from samebits.chimeras.results import Pockets
+from samebits.chimeras.target import SearchTarget
 from samebits.errors import CannotRun, UsageError
-from samebits.execution.lineup import line_up
+from samebits.execution.starting import open_testbed
 from samebits.models.loading import ModelLike
 from samebits.results import Rate
-from samebits.tasks.answers import Answer, AnswerLike, parse_answer
+from samebits.tasks.table import AnswerLike
 
 DISTANCES = (1, 10, 100, 1_000, 10_000, 100_000)
 
@@ -34,22 +34,23 @@ def pockets(
     inputs = [getattr(each, "input", each) for each in chimeras]
     if not inputs or points < 1:
         raise UsageError("Pockets lie around chimeras: give at least one, and at least one point to try.")
-    with line_up(model, on, seed=seed) as lineup:
+    with open_testbed(model, on, seed=seed) as testbed:
         if preprocess is not None:
-            lineup.model = replace(lineup.model, preprocess=preprocess)
-        arena = Arena(lineup, inputs[0], parse_answer(answer) or Answer("auto"))
+            testbed.model = replace(testbed.model, preprocess=preprocess)
+        arena = SearchTarget(testbed, inputs[0], answer)
         found = measure_pockets(arena, inputs, points, seed)
         if reason := arena.fallback():
             raise CannotRun(reason)
         return found
 
 
-def measure_pockets(arena: Arena, inputs: Sequence[Tensor], points: int, seed: int) -> Pockets:
+def measure_pockets(arena: SearchTarget, inputs: Sequence[Tensor], points: int, seed: int) -> Pockets:
     """The points lie around the model's argument, after preprocessing, which is where `keyed_noise` acts."""
     generator, counts = torch.Generator().manual_seed(seed), dict.fromkeys(DISTANCES, 0)
     with progress.task("Measuring pockets", len(inputs)) as advance:
         for stored in inputs:
             batch = arena.model.prepare(stored[None])
+            arena.focus(batch)
             centre = batch.cpu().float()
             spacing = floats.input_spacing(centre)
             for distance in DISTANCES:

@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 
 from samebits import floats
-from samebits.chimeras.arena import Arena
-from samebits.execution.lineup import Lineup
-from samebits.tasks.answers import Answer
+from samebits.chimeras.target import SearchTarget
+from samebits.execution.testbed import Testbed
+from samebits.tasks.table import AnswerLike
 
 _ULPS = 1.5
 """So a margin of one ULP or none counts. Any other backend's rounding is then about as likely to cross it as not."""
 
 
-class BoundaryArena(Arena):
+class BoundaryTarget(SearchTarget):
     """The backend against itself with its best score lowered a little, so that they part only at the boundary."""
 
-    def __init__(self, lineup: Lineup, example: Tensor, answer: Answer) -> None:
-        super().__init__(lineup, example, answer)
+    def __init__(self, testbed: Testbed, example: Tensor, answer: AnswerLike) -> None:
+        super().__init__(testbed, example, answer)
         self.sides, self.labels = self.sides * 2, [*self.labels, "lowered"]
         self._last = torch.empty(0), torch.empty(0)
 

@@ -7,43 +7,43 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from samebits import floats, trees
-from samebits.chimeras.arena import Arena
-from samebits.chimeras.bench import Bench, Spent
+from samebits.chimeras.open_backends import OpenBackends, Spent
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.pocket_analysis import measure_pockets
 from samebits.chimeras.results import Chimera, Pockets, Search
+from samebits.chimeras.target import SearchTarget
 from samebits.errors import CannotRun, Crashed
-from samebits.execution.lineup import Lineup
+from samebits.execution.testbed import Testbed
 
 OUT_OF_TIME = "the time budget ran out on the first sample: raise it."
 
 
 @dataclass(frozen=True)
-class Quest:
+class SearchJob:
     """How to search one kind of sample. It holds no backend, so that it can be sent to a worker."""
 
     plan: Plan
-    open_arena: Callable[[Lineup, Any], Any]
+    open_target: Callable[[Testbed, Any], Any]
     hunt: Callable[[Any, int, Any, float], Chimera | None]
     """From the arena, a sample's index, the sample and a deadline."""
 
 
 class Searcher:
-    def __init__(self, lineup: Lineup, quest: Quest) -> None:
-        self.lineup, self._quest = lineup, quest
-        self._arena: Bench | None = None
+    def __init__(self, testbed: Testbed, job: SearchJob) -> None:
+        self.testbed, self._job = testbed, job
+        self._arena: OpenBackends | None = None
         self.bits: list[str] = []
         """A digest of what the backends gave for the first sample."""
 
-    def _open(self, first: Any) -> Bench:
+    def _open(self, first: Any) -> OpenBackends:
         if self._arena is None:
-            self._arena = self._quest.open_arena(self.lineup, first)
+            self._arena = self._job.open_target(self.testbed, first)
             self.bits = [floats.digest(each) for each in trees.leaves(self._arena.warm_up()).values()]
         return self._arena
 
     def pockets(self, first: Any, chimeras: list[Chimera]) -> Pockets | None:
-        plan = self._quest.plan
-        if not (chimeras and plan.pockets > 0 and isinstance(arena := self._open(first), Arena)):
+        plan = self._job.plan
+        if not (chimeras and plan.pockets > 0 and isinstance(arena := self._open(first), SearchTarget)):
             return None
         return measure_pockets(arena, [each.input for each in chimeras[: plan.pockets]], 16, plan.seed)
 
@@ -65,7 +65,7 @@ class Searcher:
             deadline = time.monotonic() + (budget or math.inf)
             for index, sample in () if arena.fallback() else samples:
                 try:
-                    chimera = self._quest.hunt(arena, index, sample, deadline)
+                    chimera = self._job.hunt(arena, index, sample, deadline)
                 except Spent:
                     chimera = None
                     if time.monotonic() > deadline:
@@ -85,12 +85,12 @@ class Searcher:
             culprit = self._arena.labels[self._arena.current] if self._arena else "a backend"
             verdict, problem = "fault", f"{culprit} has a crash while running: {error}."
         evidence = {side.backend.label: side.evidence() for side in self._arena.sides} if self._arena else {}
-        method, model = self._quest.plan.method, self.lineup.model
+        method, model = self._job.plan.method, self.testbed.model
         return Search(
             model.name,
             method if isinstance(method, str) else getattr(method, "__name__", str(method)),
-            self._quest.plan.target,
-            {backend.label: evidence.get(backend.label) for backend in self.lineup.backends},
+            self._job.plan.target,
+            {backend.label: evidence.get(backend.label) for backend in self.testbed.backends},
             searched,
             0,
             chimeras,

@@ -1,4 +1,4 @@
-"""`search`: give each sample to a method, and keep only what `Hunt.confirm` passes."""
+"""`search`: give each sample to a method, and keep only what `SampleSearch.confirm` passes."""
 
 import itertools
 import math
@@ -14,24 +14,26 @@ from torch import Tensor
 
 from samebits import defaults, progress
 from samebits.backends.backend import BackendLike
-from samebits.chimeras.arena import Arena, Hunt
 from samebits.chimeras.domain import Domain, Point, Space
 from samebits.chimeras.lattice import lattice
 from samebits.chimeras.piecewise import search_piecewise
 from samebits.chimeras.plan import METHODS, Method, Plan
 from samebits.chimeras.results import Chimera, Search
-from samebits.chimeras.searcher import Quest, Searcher
-from samebits.chimeras.text_arena import TextArena
+from samebits.chimeras.searcher import Searcher, SearchJob
+from samebits.chimeras.target import SampleSearch, SearchTarget
+from samebits.chimeras.text_target import TextSearchTarget
 from samebits.chimeras.word_search import WordSearch
-from samebits.comparison.prompted import text_of
 from samebits.errors import CannotRun, UsageError
-from samebits.execution.lineup import Lineup, check_limit, line_up
+from samebits.execution.starting import open_testbed
+from samebits.execution.testbed import Testbed, check_limit
 from samebits.inputs.loading import batches, open_source
 from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.inputs.sample import Sample, Source
 from samebits.models.loading import ModelLike
 from samebits.models.model import Model
-from samebits.tasks.answers import AnswerLike
+from samebits.tasks.classification import Classification
+from samebits.tasks.jobs import text_of
+from samebits.tasks.table import AnswerLike, margin_task
 
 PASSES = 2000
 """For each sample and pair of backends. The paper's methods have their own numbers of steps."""
@@ -68,12 +70,12 @@ def search(
     `ray` is a cluster's address or "local". `resume` is a folder that keeps unfinished work.
     """
     plan = Plan(method, target, domain or Domain(), answer, passes, budget, seed, pockets)
-    with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout, ray=ray, resume=resume) as lineup:
+    with open_testbed(model, on, seed=seed, isolate=isolate, timeout=timeout, ray=ray, resume=resume) as testbed:
         if preprocess is not None:
-            lineup.model = replace(lineup.model, preprocess=preprocess)
-        found = search_inputs(lineup, images, labels, limit, plan)
+            testbed.model = replace(testbed.model, preprocess=preprocess)
+        found = search_inputs(testbed, images, labels, limit, plan)
         if not (found.skipped or found.verdict):
-            lineup.finish()
+            testbed.finish()
         return found
 
 
@@ -101,48 +103,57 @@ def as_searched(inputs: object, model: Model, limit: int | None) -> object:
     return inputs
 
 
-def search_lineup(
-    lineup: Lineup, source: Source, plan: Plan, first: int = 0, stop: int | None = None, arena: type[Arena] = Arena
+def search_testbed(
+    testbed: Testbed,
+    source: Source,
+    plan: Plan,
+    first: int = 0,
+    stop: int | None = None,
+    arena: type[SearchTarget] = SearchTarget,
 ) -> Search:
     """Search near the samples from index `first` up to `stop`."""
     others = source
-    if lineup.on_cluster:
+    if testbed.on_cluster:
         # A worker cannot read the caller's files, and the lattice search looks at no other samples.
         held = list(itertools.islice(source.read(), 0 if plan.method == "lattice" else _OTHERS))
         others = Source(len(held), lambda: iter(held))
 
-    def hunt(opened: Arena, index: int, sample: Sample, deadline: float) -> Chimera | None:
+    def hunt(opened: SearchTarget, index: int, sample: Sample, deadline: float) -> Chimera | None:
         return _hunt(opened, index, sample, others, plan, deadline)
 
     samples, total = itertools.islice(enumerate(source.read()), first, stop), (stop or source.count) - first
-    quest = Quest(plan, lambda on, sample: arena(on, _only_tensor(sample), plan.rule), hunt)
-    return _search(lineup, quest, samples, total)
+    job = SearchJob(plan, lambda on, sample: arena(on, _only_tensor(sample), plan.answer), hunt)
+    return _search(testbed, job, samples, total)
 
 
-def search_prompts(lineup: Lineup, prompts: list[Prompt], plan: Plan) -> Search:
-    if (plan.method, plan.target, plan.domain) != ("lattice", "nearest", Domain()) or plan.rule.kind == "threshold":
+def search_prompts(testbed: Testbed, prompts: list[Prompt], plan: Plan) -> Search:
+    if (plan.method, plan.target, plan.domain) != ("lattice", "nearest", Domain()):
         raise UsageError("The search over text has one method, target and domain: drop those settings.")
-    text = text_of(lineup.model)
+    text, task = text_of(testbed.model), margin_task(testbed.model, plan.answer, on_prompts=True)
+    if type(task) is not Classification:
+        raise UsageError(f"The search over text splits one top class or next token, and the answer is {task.name}.")
     for prompt in prompts:
+        if prompt.pair is not None:
+            raise UsageError(f"The search over text changes one text, and {prompt.name} is a pair: give single texts.")
         text.encode(prompt)
         text.choice_tokens(prompt)
 
-    def hunt(arena: TextArena, index: int, prompt: Prompt, deadline: float) -> Chimera | None:
+    def hunt(arena: TextSearchTarget, index: int, prompt: Prompt, deadline: float) -> Chimera | None:
         return WordSearch(arena, index, prompt, plan.passes or TEXT_PASSES, deadline).run()
 
-    found = _search(lineup, Quest(plan, TextArena, hunt), enumerate(prompts), len(prompts))
+    found = _search(testbed, SearchJob(plan, TextSearchTarget, hunt), enumerate(prompts), len(prompts))
     return replace(found, method="words")
 
 
-def search_inputs(lineup: Lineup, inputs: object, labels: Any, limit: int | None, plan: Plan) -> Search:
+def search_inputs(testbed: Testbed, inputs: object, labels: Any, limit: int | None, plan: Plan) -> Search:
     check_limit(limit)
-    if are_prompts(inputs, lineup.model.text):
-        return search_prompts(lineup, read_prompts(inputs, limit), plan)
-    return search_lineup(lineup, open_samples(inputs, labels, lineup.model, limit), plan)
+    if are_prompts(inputs, testbed.model.text):
+        return search_prompts(testbed, read_prompts(inputs, limit), plan)
+    return search_testbed(testbed, open_samples(inputs, labels, testbed.model, limit), plan)
 
 
-def _search(lineup: Lineup, quest: Quest, samples: Iterator[tuple[int, Any]], total: int) -> Search:
-    if lineup.recordings:
+def _search(testbed: Testbed, job: SearchJob, samples: Iterator[tuple[int, Any]], total: int) -> Search:
+    if any(backend.is_recording for backend in testbed.backends):
         raise UsageError(
             "A recording cannot be searched, as it holds only its own inputs: "
             "to see chimeras on its machine, record there with --probes."
@@ -150,10 +161,10 @@ def _search(lineup: Lineup, quest: Quest, samples: Iterator[tuple[int, Any]], to
     head = next(samples)
     samples = itertools.chain([head], samples)
     with progress.task("Searching", total) as advance:
-        if lineup.on_cluster or lineup.checkpoint:
-            found = search_piecewise(lineup, quest, head[1], samples, advance)
+        if testbed.on_cluster or testbed.checkpoint:
+            found = search_piecewise(testbed, job, head[1], samples, advance)
         else:
-            found = Searcher(lineup, quest).run(head[1], samples, quest.plan.budget, advance, pockets=True)
+            found = Searcher(testbed, job).run(head[1], samples, job.plan.budget, advance, pockets=True)
     return replace(found, skipped=0 if found.verdict else total - found.searched)
 
 
@@ -163,7 +174,9 @@ def _only_tensor(sample: Sample) -> Tensor:
     return sample.values["0"]
 
 
-def _hunt(arena: Arena, index: int, sample: Sample, source: Source, plan: Plan, deadline: float) -> Chimera | None:
+def _hunt(
+    arena: SearchTarget, index: int, sample: Sample, source: Source, plan: Plan, deadline: float
+) -> Chimera | None:
     values, count = _only_tensor(sample), len(arena.sides)
     method = METHODS[plan.method] if isinstance(plan.method, str) else plan.method
 
@@ -174,7 +187,10 @@ def _hunt(arena: Arena, index: int, sample: Sample, source: Source, plan: Plan, 
     # Each sample has its own generator, so that its result does not depend on which others are searched.
     rng = np.random.default_rng([plan.seed, index])
     passes = plan.passes or (PASSES * math.comb(count, 2) ** 2 if method is lattice else math.inf)
-    hunt = Hunt(arena, index, sample.name, Space(values, plan.domain, arena.model), (), rng, others, passes, deadline)
+    hunt = SampleSearch(
+        arena, index, sample.name, Space(values, plan.domain, arena.model), (), rng, others, passes, deadline
+    )
+    arena.focus(arena.model.prepare(values[None]))
     scores = hunt.scores(hunt.space.start)
     arena.require_numbers(torch.from_numpy(scores), sample.name)
     if hunt.splits(scores) and (chimera := hunt.confirm(hunt.space.start)):

@@ -9,10 +9,10 @@ from functools import partial
 
 import numpy as np
 
-from samebits.chimeras.arena import Hunt
 from samebits.chimeras.box import Box
 from samebits.chimeras.domain import Point
 from samebits.chimeras.objectives import cross_entropy
+from samebits.chimeras.target import SampleSearch
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class TugOfWar:
     quantised: bool = True
     """False is the paper's ablation: gradients at the unrounded point, which is rounded only to be checked."""
 
-    def __call__(self, hunt: Hunt) -> Iterator[Point]:
+    def __call__(self, hunt: SampleSearch) -> Iterator[Point]:
         box, classes = Box(hunt.space), list(hunt.classes)
         w, last, pull = box.start, None, box.start
         for step in range(self.warm_up + self.joint):

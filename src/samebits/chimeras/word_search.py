@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from samebits import floats
-from samebits.chimeras.bench import Spent
+from samebits.chimeras.open_backends import Spent
 from samebits.chimeras.results import Chimera
-from samebits.chimeras.text_arena import TextArena
+from samebits.chimeras.text_target import TextSearchTarget
 from samebits.chimeras.vocabulary import SEPARATOR
 from samebits.inputs.prompts import Prompt
 
@@ -51,7 +51,9 @@ class _Candidate:
 
 
 class WordSearch:
-    def __init__(self, arena: TextArena, index: int, prompt: Prompt, most_passes: float, deadline: float) -> None:
+    def __init__(
+        self, arena: TextSearchTarget, index: int, prompt: Prompt, most_passes: float, deadline: float
+    ) -> None:
         self._arena, self._index, self._original = arena, index, prompt
         self._most_passes, self._deadline, self._passes = most_passes, deadline, 0
         self._swapped: set[int] = set()

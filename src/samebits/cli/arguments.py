@@ -25,7 +25,13 @@ Column = Annotated[
     list[str] | None,
     Option(metavar="NAME", help="The column of INPUTS that the model gets. Repeat it for a pair, or for features."),
 ]
-Answer = Annotated[str, Option(help="argmax, topk:K, threshold:T, neighbours or none.")]
+Answer = Annotated[
+    str,
+    Option(
+        help="The task: argmax, topk:K, threshold:T, masks, boxes, tags, span, ranking, neighbours, "
+        "regression:TOLERANCE, ctc, stream or none."
+    ),
+]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Use the first N samples.")]
 Seed = Annotated[int, Option(min=0, max=2**32, metavar="N", help="Fixes every random choice.")]
 Timeout = Annotated[

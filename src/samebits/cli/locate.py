@@ -8,7 +8,8 @@ import typer
 import samebits as sb
 from samebits import defaults
 from samebits.cli import arguments as arg
-from samebits.cli.running import Destinations, running
+from samebits.cli.destinations import Destinations
+from samebits.cli.running import running
 from samebits.inputs.protection import files_read
 
 

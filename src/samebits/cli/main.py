@@ -12,9 +12,10 @@ import samebits as sb
 from samebits.cli import arguments as arg
 from samebits.cli.check import audit, compare
 from samebits.cli.defend import harden, scan
+from samebits.cli.destinations import Destinations
 from samebits.cli.locate import locate
 from samebits.cli.record import record
-from samebits.cli.running import Destinations, running
+from samebits.cli.running import running
 from samebits.cli.search import search
 from samebits.cli.stopping import cleaning_up_when_stopped
 from samebits.cli.study import app as study

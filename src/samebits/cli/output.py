@@ -6,22 +6,23 @@ import typer
 
 from samebits.chimeras.results import Chimera
 from samebits.chimeras.saving import save_chimeras
-from samebits.cli.running import Destinations
+from samebits.cli.destinations import Destinations
 from samebits.diagnosis.results import Location
 from samebits.files import write_atomically
 from samebits.inputs.protection import check_unread
 from samebits.reports.checks import Checked
 from samebits.reports.failing import exit_code, named_findings, unmade
 from samebits.reports.junit import write_junit
+from samebits.reports.reported import Reported
 from samebits.reports.sarif import write_sarif
 from samebits.reports.terminal import Terminal
-from samebits.reports.writing import Reported, write_html, write_json
+from samebits.reports.writing import write_html, write_json
 from samebits.studies.chimera_study import Study
 from samebits.workflows.recording import Record
 from samebits.workflows.sweeping import Sweep
 
 
-class Output(Terminal):
+class CommandOutput(Terminal):
     def __init__(self, files: Destinations, fail_on: str | None) -> None:
         super().__init__()
         self._files = files

@@ -7,7 +7,8 @@ import typer
 from typer import Option
 
 from samebits.cli import arguments as arg
-from samebits.cli.running import Destinations, running
+from samebits.cli.destinations import Destinations
+from samebits.cli.running import running
 from samebits.errors import UsageError
 from samebits.inputs.protection import files_read
 

@@ -1,23 +1,25 @@
 """`compare` and `assert_same`."""
 
-import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from samebits import defaults, progress
-from samebits.backends.backend import BackendLike
-from samebits.backends.recording import Recording, is_recording
+from samebits import defaults
+from samebits.backends.backend import BackendLike, parse_backends
+from samebits.comparison.loop import ComparisonLoop, Listener
+from samebits.comparison.preparing import Prepared, prepare
 from samebits.comparison.probes import result_with_probes
-from samebits.comparison.prompted import Generation, compare_prompts
 from samebits.comparison.results import Comparison
-from samebits.comparison.session import USUAL, Hearing, Session
 from samebits.errors import UsageError
-from samebits.execution.lineup import Lineup, check_limit, line_up
-from samebits.inputs.call import Call, join
-from samebits.inputs.prompts import are_prompts, read_prompts
+from samebits.execution.starting import open_testbed
+from samebits.execution.testbed import Testbed
 from samebits.models.loading import ModelLike
-from samebits.tasks.answers import Answer, AnswerLike, parse_answer
+from samebits.models.weights import unchanged
+from samebits.recordings.format import Recording
+from samebits.recordings.stand_in import stand_in
+from samebits.tasks.driving import Decoding
+from samebits.tasks.table import AnswerLike, parse_task
 
 DEFAULT_BACKENDS = ("eager", "inductor")
 
@@ -47,11 +49,15 @@ def compare(
     With a recording among the backends, `inputs` may be None for the recorded ones, and with nothing but recordings
     so may `model`. `ray` is a cluster's address or "local". `resume` is a folder that keeps unfinished work.
     """
-    parsed, generation = parse_answer(answer), Generation(new_tokens, decode)
+    task, decoding, backends = parse_task(answer), Decoding(new_tokens, decode), parse_backends(on, at_least=2)
     check_flip_rate(max_flip_rate)
-    with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout, ray=ray, resume=resume) as lineup:
-        result = compare_inputs(lineup, inputs, limit, parsed, generation, seed)
-        lineup.finish()
+    if model is None:
+        if not all(backend.is_recording for backend in backends):
+            raise UsageError("There is no model: name MODEL, since only recordings can be compared without one.")
+        model = stand_in(Recording(backends[0].options["file"]))
+    with open_testbed(model, backends, seed=seed, isolate=isolate, timeout=timeout, ray=ray, resume=resume) as testbed:
+        result = compare_inputs(testbed, inputs, limit, task, decoding)
+        testbed.finish()
         return result.allowing(max_flip_rate)
 
 
@@ -60,61 +66,21 @@ def check_flip_rate(rate: float) -> None:
         raise UsageError(f"The allowed rate of changed answers is {rate}: give a share below 1, such as 0.01 for 1%.")
 
 
-def recording_at(inputs: object) -> Recording | None:
-    """The recording that is given as INPUTS, if one is."""
-    return Recording(Path(inputs)) if isinstance(inputs, str | os.PathLike) and is_recording(Path(inputs)) else None
-
-
 def compare_inputs(
-    lineup: Lineup,
-    inputs: object,
-    limit: int | None,
-    answer: Answer | None,
-    generation: Generation,
-    seed: int,
-    hearing: Hearing = USUAL,
+    testbed: Testbed, inputs: object, limit: int | None, answer: AnswerLike, decoding: Decoding
 ) -> Comparison:
-    check_limit(limit)
-    if inputs is None and not lineup.recordings:
-        raise UsageError("There are no inputs: give INPUTS, or a recording among the backends.")
-    if inputs is not None and not lineup.has_model:
-        raise UsageError("Inputs need a model to prepare them: name MODEL, or leave out the inputs too.")
-    if recording := (lineup.recordings[0] if inputs is None else recording_at(inputs)):
-        inputs = recording.inputs()
-    if are_prompts(inputs, lineup.model.text):
-        return compare_prompts(lineup, read_prompts(inputs, limit), answer, generation, seed, hearing)
-    return compare_lineup(lineup, *lineup.calls(inputs, limit), answer, seed, hearing)
+    prepared = prepare(testbed, inputs, limit, answer, decoding)
+    with compared(testbed, prepared) as loop:
+        return result_with_probes(loop, {label: executor.recording for label, executor in prepared.recordings.items()})
 
 
-def compare_lineup(
-    lineup: Lineup, calls: Iterator[Call], total: int | None, answer: Answer | None, seed: int, hearing: Hearing = USUAL
-) -> Comparison:
-    session = Session(lineup, answer, seed, hearing)
-    batch = max(backend.options.get("batch", 1) for backend in lineup.backends)
-    joined = ((join(group), [each.samples for each in group] if group[1:] else None) for group in _groups(calls, batch))
-    with progress.task("Comparing" if lineup.backends[1:] else "Recording", total) as advance:
-        for call, sizes in lineup.ahead(joined, lambda each: each):
-            session.add(call, sizes)
-            advance(call.samples)
-            if not session.running:
-                break
-    return result_with_probes(session)
-
-
-def _groups(calls: Iterator[Call], batch: int) -> Iterator[list[Call]]:
-    """Consecutive calls that together fill whole batches, since `batch=N` may be larger than any one call."""
-    group: list[Call] = []
-    for call in calls:
-        if group and not group[0].joins(call):
-            yield group
-            group = []
-        group.append(call)
-        samples = sum(each.samples for each in group)
-        if samples % batch == 0 or samples >= 4 * batch:
-            yield group
-            group = []
-    if group:
-        yield group
+@contextmanager
+def compared(testbed: Testbed, prepared: Prepared, listener: Listener | None = None) -> Iterator[ComparisonLoop]:
+    """The loop after it has run, with its backends still open."""
+    with nullcontext() if prepared.holding == "private" else unchanged(testbed.model.module):
+        loop = ComparisonLoop(testbed, prepared, listener)
+        loop.run()
+        yield loop
 
 
 def assert_same(

@@ -1,43 +1,41 @@
 """Run a recording's probes on the other backends. One on which the answers differ is a chimera."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 
-from samebits import progress, trees
-from samebits.backends.recording import Probe
-from samebits.comparison.criteria.rounding import Seen
-from samebits.comparison.replay import RecordedWitness
+from samebits import progress
+from samebits.comparison.loop import ComparisonLoop
 from samebits.comparison.results import Chimera, Comparison
-from samebits.comparison.session import Session
-from samebits.comparison.tally import comparable
-from samebits.comparison.witness import Witness
-from samebits.inputs.call import Call
+from samebits.comparison.statistics import comparable
+from samebits.recordings.format import Recording, StoredProbe
 from samebits.results import Rate
-from samebits.tasks.answers import Answer, parse_answer
+from samebits.tasks.classification import Classification
+from samebits.tasks.driving import Batch, Output, Outputs, ToJudge
+from samebits.tasks.table import parse_task
+from samebits.tasks.task import Task
 
 
-def result_with_probes(session: Session) -> Comparison:
+def result_with_probes(loop: ComparisonLoop, recordings: Mapping[str, Recording]) -> Comparison:
     """Probes are judged as further samples are, but an answer that changes on one is not among the flips."""
     held = {
-        witness: {witness.recording.read_call(probe.call).digest: probe for probe in witness.recording.manifest.probes}
-        for witness in session.witnesses
-        if isinstance(witness, RecordedWitness) and witness.running
+        label: {recording.read_call(probe.call).digest: probe for probe in recording.manifest.probes}
+        for label, recording in recordings.items()
     }
-    owners = {key: (witness, probe) for witness, probes in held.items() for key, probe in probes.items()}
-    near = {key: each for key, each in owners.items() if each[1].index < session.samples}
+    near = {key: label for label, probes in held.items() for key, probe in probes.items() if probe.index < loop.samples}
     shared = [key for key in near if all(key in probes for probes in held.values())]
-    if not near or not all(witness.running for witness in session.witnesses):
-        return session.result()
+    if not near or not all(map(loop.sides.is_running, loop.sides.labels)):
+        return loop.result()
     chimeras = []
     with progress.task("Replaying probes", len(shared)) as advance:
         for number, key in enumerate(shared):
-            recorded = {witness: probes[key] for witness, probes in held.items()}
-            chimeras += _replay(session, *near[key], recorded, session.samples + number)
+            recorded = {label: Output(recordings[label].get_all(probes[key].outputs)) for label, probes in held.items()}
+            chimeras += _replay(loop, recordings[near[key]], held[near[key]][key], recorded, loop.samples + number)
             advance(1)
-    result, notes = session.result(), []
+    result, notes = loop.result(), []
     if result.verdict in ("fault", "inconclusive"):
-        return replace(result, notes=[*result.notes, f"Samples from {session.samples:,} on are the recorded probes."])
+        return replace(result, notes=[*result.notes, f"Samples from {loop.samples:,} on are the recorded probes."])
     rate = Rate.of(len(chimeras), len(shared)) if shared else None
     if rate:
         notes.append(f"Chimeras: the answers differ on {rate.count:,} of {rate.total:,} recorded probes.")
@@ -50,36 +48,31 @@ def result_with_probes(session: Session) -> Comparison:
 
 
 def _replay(
-    session: Session, owner: RecordedWitness, probe: Probe, recorded: dict[RecordedWitness, Probe], sample: int
+    loop: ComparisonLoop, recording: Recording, probe: StoredProbe, recorded: Outputs, sample: int
 ) -> list[Chimera]:
-    recording = owner.recording
-    call = recording.read_call(probe.call)
+    call, sides = recording.read_call(probe.call), loop.sides
+    batch = Batch(call, [sample] * call.samples)
 
-    def observe() -> dict[Witness, Seen]:
-        seen = {
-            witness: witness.seen(witness.recording.get_all(recorded[witness].outputs), {})
-            if isinstance(witness, RecordedWitness)
-            else witness.observe(call, None, sample)
-            for witness in session.witnesses
-        }
-        paths = list(probe.outputs)
-        return {key: replace(each, outputs=trees.align(each.outputs, paths)) for key, each in seen.items() if each}
+    def observe() -> Outputs:
+        found = recorded | sides.run(batch, [label for label in sides.labels if label not in recorded])
+        return sides.aligned({label: found[label] for label in sides.labels if label in found})
 
     with recording.reading():
-        rule = parse_answer(recording.manifest.answer)
-        rule = rule if rule and rule.kind == "threshold" else Answer("argmax")
-    seen = observe()
-    session.weigh(call, seen, [sample] * call.samples, torch.zeros(1, dtype=torch.bool))
-    answers = _answers(rule, seen, call)
-    if len(set(answers.values())) < 2 or _answers(rule, observe(), call) != answers:
+        tasks = parse_task(recording.manifest.answer), parse_task(recording.manifest.task or "auto"), Classification()
+    task, outputs = next(task for task in tasks if task.has_margin), observe()
+    loop.judge(ToJudge(batch, outputs))
+    answers = _answers(task, outputs)
+    if len(set(answers.values())) < 2 or _answers(task, observe()) != answers:
         return []
     pixels, original = recording.get(probe.input), recording.get(probe.original)
     return [Chimera(probe.index, probe.name, pixels, original, answers, probe.change, probe.passes)]
 
 
-def _answers(rule: Answer, seen: dict[Witness, Seen], call: Call) -> dict[str, int | str]:
-    first = next(iter(seen.values())).outputs
-    usable = all(comparable(first, each.outputs) for each in seen.values()) and first
-    if not usable or not all(each.ndim and each.numel() for each in first.values()):
+def _answers(task: Task, outputs: Outputs) -> dict[str, int | str]:
+    """Each backend's class at the first decision on which they differ."""
+    first = next(iter(outputs.values())).leaves
+    usable = first and all(comparable(first, output.leaves) for output in outputs.values())
+    if not usable or not all(values.ndim and values.numel() for values in first.values()):
         return {}
-    return {each.side: int(rule.of(each.outputs, dict, call.samples)[0, 0]) for each in seen.values()}
+    classes = torch.stack([task.answers(output.leaves)[0].flatten().long() for output in outputs.values()])
+    return dict(zip(outputs, classes[:, (classes != classes[0]).any(0).byte().argmax()].tolist(), strict=True))

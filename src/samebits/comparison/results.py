@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from samebits.backends.runner import Evidence
-from samebits.results import Rate, document, plain
+from samebits.results import Measure, Rate, document, plain
+from samebits.tasks.tokens import Tokens
 
 Verdict = Literal["fault", "inconclusive", "rounding", "identical"]
 WORST_FIRST: tuple[Verdict, ...] = ("fault", "inconclusive", "rounding", "identical")
@@ -51,36 +52,6 @@ class Distances:
     """The share of elements that are not equal."""
 
 
-@dataclass(frozen=True)
-class Divergence:
-    """Where two backends first part on one prompt."""
-
-    index: int
-    prompt: str
-    how: str
-    """decoding (each wrote its own text), teacher forcing, or choices."""
-    step: int
-    margin: float | None
-    """Between the first backend's two best logits at that step."""
-    shared: str
-    first: str
-    second: str
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """A language model's next-token distributions, over the whole vocabulary."""
-
-    steps: int
-    decoded: int
-    """Prompts on which both backends also decoded token by token."""
-    mean_kl: float
-    max_kl: float
-    top_5_agreement: float
-    """The share of steps with the same five best tokens."""
-    divergences: list[Divergence]
-
-
 @dataclass(frozen=True, eq=False)
 class Chimera:
     """A valid input on which every backend gives another answer."""
@@ -115,7 +86,7 @@ class Pair:
 
     first: SideResult
     second: SideResult
-    verdict: Verdict
+    same_bits: bool
     flips: list[int]
     flip_rate: Rate | None
     at_risk: Rate | None
@@ -129,6 +100,16 @@ class Pair:
     changes: list[Change] = field(default_factory=list)
     max_flip_rate: float = 0.0
     """The share of changed answers that is allowed."""
+    measures: list[Measure] = field(default_factory=list)
+    """The figures that this task's users know."""
+    verdict: Verdict = field(init=False)
+
+    def __post_init__(self) -> None:
+        """The one place where findings become a verdict."""
+        sides = self.first, self.second
+        verdict = "identical" if self.same_bits else "rounding"
+        verdict = "inconclusive" if any(side.doubt for side in sides) else verdict
+        object.__setattr__(self, "verdict", "fault" if any(side.fault for side in sides) else verdict)
 
     @property
     def too_many_flips(self) -> bool:
@@ -179,7 +160,7 @@ class Comparison:
     answer: str | None
     pairs: list[Pair]
     nan_samples: list[int]
-    """Samples with finite inputs on which every backend gave NaN."""
+    """Samples with finite inputs on which every backend gave NaN, or no finite number."""
     notes: list[str]
     chimeras: list[Chimera] = field(default_factory=list)
     """The recorded probes on which the answers differ."""
@@ -207,7 +188,7 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
-        return all(pair.ok for pair in self.pairs)
+        return all(pair.ok for pair in self.pairs) and not self.nan_samples
 
     @property
     def findings(self) -> set[str]:

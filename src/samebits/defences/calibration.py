@@ -17,10 +17,10 @@ from samebits.defences.exactness import Exact
 from samebits.defences.examples import Example, plainly, scores_of
 from samebits.defences.serving import require_real
 from samebits.errors import CannotRun, UsageError, brief
-from samebits.execution.local import Side
+from samebits.execution.executor import Executor
 from samebits.files import write_atomically
 from samebits.models.copying import weights_digest
-from samebits.tasks import answers
+from samebits.tasks.task import Task
 
 FORMAT_VERSION = 2
 SAFETY = 16
@@ -80,7 +80,7 @@ class Calibration:
 
 
 def calibrate(
-    model: nn.Module, reference: nn.Module, sides: Sequence[Side], examples: Iterable[Example], answer: answers.Answer
+    model: nn.Module, reference: nn.Module, sides: Sequence[Executor], examples: Iterable[Example], task: Task
 ) -> Calibration:
     distance = scale = 0.0
     samples = 0
@@ -89,7 +89,7 @@ def calibrate(
             truth = scores_of(plainly(reference, call)).cpu()
             if not truth.is_floating_point() or truth.shape[:1] != (call.samples,):
                 raise UsageError("The guard needs floating-point scores with samples first: return the logits.")
-            answer.margin({"": truth}, call.samples)
+            task.margin({"": truth})
             for side in sides:
                 found = scores_of(side.run(call))
                 gap = floats.distance(found, truth).max() if found.shape == truth.shape else math.inf
@@ -105,4 +105,4 @@ def calibrate(
         raise UsageError("Every score is zero, NaN or infinite, which shows no rounding: calibrate on real inputs.")
     labels = tuple(side.backend.label for side in sides)
     arithmetic = reference.version if isinstance(reference, Exact) else None
-    return Calibration(distance, scale, samples, labels, answer.name, weights_digest(model), arithmetic)
+    return Calibration(distance, scale, samples, labels, task.name, weights_digest(model), arithmetic)

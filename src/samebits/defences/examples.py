@@ -8,32 +8,46 @@ import torch
 from torch import Tensor, nn
 
 from samebits import trees
-from samebits.comparison.prompted import BATCH, batched, text_of
-from samebits.execution.lineup import Lineup
+from samebits.execution.testbed import Testbed
 from samebits.inputs.call import Call
-from samebits.inputs.prompts import Prompt, are_prompts, pick, read_prompts
+from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.models.model import Model, main_device
-from samebits.tasks import answers
-from samebits.tasks.prompting import Encode, Generate, Score, prompt_call
+from samebits.models.text import Encoded
+from samebits.tasks.driving import Batch
+from samebits.tasks.jobs import encode, one_batch, text_of
+from samebits.tasks.prompt_batches import BATCH, grouped
+from samebits.tasks.prompting import Generate
+from samebits.tasks.task import Task, scores
 
 
 @dataclass(frozen=True)
 class Example:
     call: Call
-    choices: Sequence[Sequence[int]] = ()
-    """For each prompt, the tokens that its answer is chosen among. Empty for the whole vocabulary."""
+    prompts: Sequence[Encoded] = ()
 
-    def answers(self, output: Any, answer: answers.Answer) -> Tensor:
-        """One row for each sample."""
-        found = answer.of(trees.leaves(output), lambda: output, self.call.samples)
-        for row, tokens in enumerate(self.choices):
-            if tokens:
-                found[row] = tokens[int(output[row, 0, tokens].argmax())]
-        return found
+    @property
+    def batch(self) -> Batch:
+        return replace(Batch.of(self.call), prompts=self.prompts)
+
+    def read(self, output: Any, task: Task) -> trees.Leaves:
+        """What the task takes of an output. A prompt with choices answers with one of those."""
+        found = task.read(trees.leaves(output), self.batch, lambda: output)
+        if not any(encoded.choices for encoded in self.prompts):
+            return found
+        logits = scores(found).clone()
+        for row, encoded in enumerate(self.prompts):
+            if encoded.choices:
+                logits[row, 0] = torch.finfo(logits.dtype).min
+                logits[row, 0, encoded.choices] = scores(found)[row, 0, encoded.choices]
+        return {"": logits}
+
+    def changed(self, first: Any, second: Any, task: Task) -> Tensor | None:
+        """For each sample, whether two outputs give other answers. None if the task has none."""
+        return task.compare(self.read(first, task), self.read(second, task), self.batch).changed
 
 
 def scores_of(output: Any) -> Tensor:
-    return output if isinstance(output, Tensor) else answers.scores(trees.leaves(output))
+    return output if isinstance(output, Tensor) else scores(trees.leaves(output))
 
 
 def plainly(module: nn.Module, call: Call) -> Any:
@@ -45,30 +59,21 @@ def plainly(module: nn.Module, call: Call) -> Any:
 
 def prompt_example(model: Model, prompts: Sequence[Prompt], steps: int = 1) -> Example:
     """A language model scores the first `steps` tokens of its own reply."""
-    text = text_of(model)
-    encoded = [text.encode(each, steps) for each in prompts]
-    choices = [text.choice_tokens(each) for each in prompts]
-    if text.kind == "causal":
-        reply = torch.zeros(len(encoded), 1, dtype=torch.long)
-        if steps > 1:
-            reply = plainly(model.module, prompt_call(Generate.of(text, steps, False), encoded))["tokens"]
-        call = prompt_call(Score.of(text), encoded, tokens=reply)
-        known = [(each, tokens) for each, tokens in zip(prompts, choices, strict=True) if tokens and each.answer]
-        labels = [tokens[pick(each.answer or "", each.choices, each.name)] for each, tokens in known]
-    else:
-        call = prompt_call(Encode.of(text), encoded)
-        labels = [pick(each.answer, model.classes, each.name) for each in prompts if model.classes and each.answer]
-    return Example(replace(call, labels=torch.tensor(labels)) if len(labels) == len(prompts) else call, choices)
+    batch, text = one_batch(model, prompts, steps), text_of(model)
+    if text.kind == "causal" and steps > 1:
+        writing = batch.with_arguments(procedure=Generate.of(text, steps, False))
+        batch = batch.with_arguments(tokens=plainly(model.module, writing.call)["tokens"])
+    return Example(batch.call, batch.prompts)
 
 
-def read_examples(lineup: Lineup, inputs: object, limit: int | None, steps: int = 1) -> Iterator[Example]:
-    if not are_prompts(inputs, lineup.model.text):
-        pixels = isinstance(inputs, Tensor) and lineup.model.is_pixels(inputs)
-        for call in lineup.calls(inputs, limit)[0]:
+def read_examples(testbed: Testbed, inputs: object, limit: int | None, steps: int = 1) -> Iterator[Example]:
+    if not are_prompts(inputs, testbed.model.text):
+        pixels = isinstance(inputs, Tensor) and testbed.model.is_pixels(inputs)
+        for call in testbed.calls(inputs, limit)[0]:
             yield from (
-                (Example(each.map(lineup.model.prepare)) for each in call.split(16)) if pixels else [Example(call)]
+                (Example(each.map(testbed.model.prepare)) for each in call.split(16)) if pixels else [Example(call)]
             )
         return
     prompts = read_prompts(inputs, limit)
-    for samples in batched(range(len(prompts)), prompts, BATCH):
-        yield prompt_example(lineup.model, [prompts[each] for each in samples], steps)
+    for samples in grouped(range(len(prompts)), encode(testbed.model, prompts, steps), BATCH):
+        yield prompt_example(testbed.model, [prompts[each] for each in samples], steps)

@@ -21,12 +21,13 @@ from samebits.defences.examples import read_examples
 from samebits.defences.second_opinion import COUNTING, Again, SecondOpinion, replaced
 from samebits.defences.serving import Forward, Serving
 from samebits.errors import TooClose, UsageError
-from samebits.execution.lineup import line_up
+from samebits.execution.starting import open_testbed
 from samebits.inputs.call import Call
 from samebits.models.copying import inference_view, weights_digest
 from samebits.models.loading import ModelLike, load_model
 from samebits.models.model import Model
-from samebits.tasks import answers
+from samebits.tasks.table import AnswerLike, margin_task
+from samebits.tasks.task import scores as scores_in
 
 FALLBACKS = ("exact", "abstain", "raise")
 SPOT_CHECK = 1 / 512
@@ -60,7 +61,7 @@ class Guard(SecondOpinion):
             raise UsageError("The calibration was made without the exact model: calibrate again with this fallback.")
         super().__init__(model, serve, spot_check)
         self.calibration, self.fallback, self.counts = calibration, fallback, Counts()
-        self._answer = answers.margin_answer(calibration.answer)
+        self._task = margin_task(Model(model, "the model"), calibration.answer, on_prompts=False)
         self._dtype = self._weights_dtype()
         self._uncalibrated: torch.dtype | None = None
         self._renew_reference()
@@ -102,9 +103,8 @@ class Guard(SecondOpinion):
 
     def settle(self, served: trees.Leaves, again: Again) -> trees.Leaves:
         self._require_calibrated()
-        scores = answers.scores(served).detach()
-        allowance, margin = self.calibration.allowance(scores), self._answer.margin(served, len(scores))
-        assert margin is not None
+        scores = scores_in(served).detach()
+        allowance, margin = self.calibration.allowance(scores), self._task.margin(served)
         # Written so that NaN is close too. A score that overflowed has a wide margin, which means nothing.
         clear = (margin > 2 * allowance) & (scores.reshape(len(scores), -1).amax(1) < torch.inf)
         breached = bool(self.counts.breaches)
@@ -113,7 +113,7 @@ class Guard(SecondOpinion):
         recomputed = (spot | close if self.fallback == "exact" else spot).nonzero()[:, 0]
         truth = again(recomputed) if len(recomputed) else {}
         if truth and not breached:
-            self._count_breaches(scores[recomputed].cpu(), answers.scores(truth).cpu(), allowance.cpu()[recomputed])
+            self._count_breaches(scores[recomputed].cpu(), scores_in(truth).cpu(), allowance.cpu()[recomputed])
             if self.counts.breaches:
                 return self.settle(served, again)
         with COUNTING:
@@ -163,7 +163,7 @@ def guard(
     on: Iterable[BackendLike] | None = None,
     *,
     serve: BackendLike | None = None,
-    answer: answers.AnswerLike = "auto",
+    answer: AnswerLike = "auto",
     fallback: str = "exact",
     spot_check: float = SPOT_CHECK,
     calibration: Calibration | str | os.PathLike[str] | None = None,
@@ -180,30 +180,28 @@ def guard(
     if (inputs is None) == (calibration is None):
         raise UsageError("The guard takes inputs to calibrate on, or a saved calibration: give one of the two.")
     loaded, served = load_model(model), [] if serve is None else [Backend.parse(serve)]
-    if (loaded.text and loaded.text.kind == "embedding") or (loaded.answer == "neighbours" and answer == "auto"):
-        raise UsageError("An embedding has no margin to guard: use sb.exact.")
+    task = margin_task(loaded, answer, on_prompts=loaded.text is not None)
     if calibration is None:
         backends = parse_backends(DEFAULT_BACKENDS if on is None else on, at_least=1)
         backends += [each for each in served if each.label not in [backend.label for backend in backends]]
-        calibration = _calibrated(loaded, backends, inputs, limit, answers.margin_answer(answer), fallback)
+        calibration = _calibrated(loaded, backends, inputs, limit, answer, fallback)
     else:
         calibration = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
         calibration.require_covers(loaded.module, [*parse_backends(on or (), at_least=0), *served])
         # The distance is between scores, so it holds for any answer that is read from them.
-        calibration = (
-            calibration if answer == "auto" else replace(calibration, answer=answers.margin_answer(answer).name)
-        )
+        calibration = calibration if answer == "auto" else replace(calibration, answer=task.name)
     return Guard(loaded.module, calibration, Serving(loaded, served[0]) if served else None, fallback, spot_check)
 
 
 def _calibrated(
-    model: Model, backends: list[Backend], inputs: object, limit: int | None, answer: answers.Answer, fallback: str
+    model: Model, backends: list[Backend], inputs: object, limit: int | None, answer: AnswerLike, fallback: str
 ) -> Calibration:
     # Calibrating runs the model, which must not write to the caller's buffers.
     model = replace(model, module=inference_view(model.module))
-    with line_up(model, backends, at_least=1) as lineup:
-        first = next(examples := read_examples(lineup, inputs, limit, _STEPS))
-        lineup.check_input(first.call.take(slice(1)) if first.call.rows else first.call)
-        sides = [lineup.open(backend, first.call) for backend in lineup.backends]
+    with open_testbed(model, backends, at_least=1) as testbed:
+        first = next(examples := read_examples(testbed, inputs, limit, _STEPS))
+        call = first.call.take(slice(1)) if first.call.rows else first.call
+        task = margin_task(model, answer, bool(first.prompts), (call, testbed.check_input(call)))
+        sides = [testbed.open(backend, first.call) for backend in testbed.backends]
         reference = reference_for(model.module, fallback)
-        return calibrate(model.module, reference, sides, itertools.chain([first], examples), answer)
+        return calibrate(model.module, reference, sides, itertools.chain([first], examples), task)

@@ -21,7 +21,7 @@ from samebits.defences.stamp import ValueStamp
 from samebits.errors import CannotRun, UsageError
 from samebits.inputs.call import Call
 from samebits.models.model import main_device
-from samebits.tasks import answers
+from samebits.tasks.task import scores as scores_in
 
 Again = Callable[[Tensor], trees.Leaves]
 """From the indices of samples to the reference's outputs for them."""
@@ -123,7 +123,7 @@ class SecondOpinion(Sharing):
         return output, unencoded(kept), replay
 
     def _again(self, served: trees.Leaves, call: Call, replay: Replay | None) -> Again:
-        reference, samples = self._reference[0], len(answers.scores(served))
+        reference, samples = self._reference[0], len(scores_in(served))
 
         @torch.no_grad()
         def again(rows: Tensor) -> trees.Leaves:
@@ -141,7 +141,7 @@ class SecondOpinion(Sharing):
 
     def _settled(self, output: Any, call: Call, replay: Replay | None) -> Any:
         served = {"logits": output["logits"]} if replay else trees.leaves(output)
-        if not answers.scores(served).numel():
+        if not scores_in(served).numel():
             return output
         changed = self.settle(served, self._again(served, call, replay))
         changed = {path: with_slope(values, served[path]) for path, values in changed.items()}
@@ -183,7 +183,7 @@ class SecondOpinion(Sharing):
 
 def replaced(served: trees.Leaves, rows: Tensor, others: trees.Leaves) -> trees.Leaves:
     """The served outputs with some samples' rows from elsewhere, in a type that holds both: a cast could make a tie."""
-    scores, truth, result = answers.scores(served), answers.scores(others), {}
+    scores, truth, result = scores_in(served), scores_in(others), {}
     if scores.shape[1:] != truth.shape[1:]:
         raise CannotRun(f"The backend gives scores of shape {tuple(scores.shape)}, unlike the model: run compare.")
     # A user's own function may name its outputs otherwise, and the scores must never stay as served.

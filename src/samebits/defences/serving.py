@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from samebits import ambient
 from samebits.backends.backend import Backend, BackendLike
 from samebits.errors import CannotRun, UsageError
-from samebits.execution.local import LocalSide, Side
+from samebits.execution.executor import Executor
+from samebits.execution.local import LocalExecutor
 from samebits.execution.own_file import on_own_file
 from samebits.inputs.call import Call
 from samebits.models.model import Model
@@ -17,7 +18,7 @@ from samebits.models.model import Model
 Forward = Callable[[Call], Any]
 
 
-def require_real(sides: Iterable[Side]) -> None:
+def require_real(sides: Iterable[Executor]) -> None:
     for side in sides:
         if (evidence := side.evidence()) and evidence.fallback:
             raise CannotRun(f"{side.backend.label}: {evidence.fallback}")
@@ -32,7 +33,7 @@ class Serving:
             raise UsageError(
                 "An instruction set is fixed when a process starts: drop isa=, and set ATEN_CPU_CAPABILITY."
             )
-        self._side: LocalSide | None = None
+        self._side: LocalExecutor | None = None
 
     @property
     def is_foreign(self) -> bool:
@@ -43,10 +44,10 @@ class Serving:
         """Serve these weights from the next call on."""
         self.module, self._side = module, None
 
-    def open(self, example: Call) -> LocalSide:
+    def open(self, example: Call) -> LocalExecutor:
         if self._side is None:
             with torch.inference_mode(False):
-                self._side = LocalSide(self.backend, Model(self.module, self.backend.label), example)
+                self._side = LocalExecutor(self.backend, Model(self.module, self.backend.label), example)
         return self._side
 
     def __call__(self, call: Call) -> Any:

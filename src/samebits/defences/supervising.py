@@ -12,8 +12,8 @@ from samebits.defences.serving import Forward, Serving
 from samebits.errors import UsageError
 from samebits.inputs.call import Call
 from samebits.models.loading import ModelLike, load_model
-from samebits.tasks import answers
-from samebits.tasks.answers import AnswerLike
+from samebits.tasks.table import AnswerLike, margin_task
+from samebits.tasks.task import Task, by_sample, scores
 
 
 @dataclass
@@ -32,12 +32,10 @@ class _Keywords:
 
 
 class Supervisor(SecondOpinion):
-    def __init__(
-        self, model: nn.Module, validated: Forward, serve: Forward | None, share: float, answer: AnswerLike
-    ) -> None:
+    def __init__(self, model: nn.Module, validated: Forward, serve: Forward | None, share: float, task: Task) -> None:
         super().__init__(model, serve, share, validated)
         self._reference = (_Keywords(validated),)
-        self.counts, self._answer = Checks(), answers.margin_answer(answer)
+        self.counts, self._task = Checks(), task
 
     def weights_changed(self) -> None:
         if not all(isinstance(forward, Serving) and not forward.is_foreign for forward in self._forwards):
@@ -48,17 +46,17 @@ class Supervisor(SecondOpinion):
         super().weights_changed()
 
     def settle(self, served: trees.Leaves, again: Again) -> trees.Leaves:
-        samples = len(answers.scores(served))
+        samples = len(scores(served))
         rows = self.chance(samples).nonzero()[:, 0]
         with COUNTING:
             self.counts.served += samples
         if not len(rows):
             return {}
         truth = again(rows)
-        given, right = self._answer.of(served, dict, samples)[rows].cpu(), self._answer.of(truth, dict, len(rows)).cpu()
+        given, right = self._task.answers(served)[rows].cpu(), self._task.answers(truth).cpu()
         with COUNTING:
             self.counts.checked += len(rows)
-            self.counts.corrected += int((given != right).any(1).sum())
+            self.counts.corrected += int(by_sample(given != right, len(rows)).any(1).sum())
         return replaced(served, rows, truth)
 
 
@@ -72,6 +70,7 @@ def supervisor(
 ) -> Supervisor:
     """A module that gives the validated backend's outputs for a random `share` of its samples."""
     loaded = load_model(model)
+    task = margin_task(loaded, answer, on_prompts=loaded.text is not None)
     return Supervisor(
-        loaded.module, Serving(loaded, validated), None if serve is None else Serving(loaded, serve), share, answer
+        loaded.module, Serving(loaded, validated), None if serve is None else Serving(loaded, serve), share, task
     )

@@ -10,7 +10,7 @@ from torch.nn import functional
 from samebits import ambient, progress
 from samebits.defences.examples import Example, plainly, read_examples, scores_of
 from samebits.errors import UsageError
-from samebits.execution.lineup import line_up
+from samebits.execution.starting import open_testbed
 from samebits.models.copying import private_copy
 from samebits.models.loading import ModelLike
 
@@ -41,7 +41,7 @@ def fine_tune(model: ModelLike, inputs: object, *, steps: int = STEPS, rate: flo
     """A copy after `steps` steps of Adam on all weights, toward the inputs' labels, or else its own answers."""
     if steps < 1 or not rate > 0:
         raise UsageError("Fine-tuning takes at least one step and a rate above 0: correct them.")
-    with line_up(model, "eager", at_least=1) as lineup:
+    with open_testbed(model, "eager", at_least=1) as testbed:
         return tuned(
-            lineup.model.module, list(itertools.islice(read_examples(lineup, inputs, None), steps)), steps, rate
+            testbed.model.module, list(itertools.islice(read_examples(testbed, inputs, None), steps)), steps, rate
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import nn
 
-from samebits.inputs.sample import Needs
+from samebits.inputs.sample import InputSpec
 from samebits.models.model import Model
 
 WEIGHTS = Path(__file__).with_name("classifier.safetensors")
@@ -22,4 +22,4 @@ def classifier() -> Model:
     """The trained network. As a MODEL string, it is `samebits.demo:classifier`."""
     module = network()
     module.load_state_dict(load_file(WEIGHTS))
-    return Model(module.eval(), "the Fashion-MNIST demo classifier", needs=Needs(1), classes=CLASSES)
+    return Model(module.eval(), "the Fashion-MNIST demo classifier", needs=InputSpec(1), classes=CLASSES)

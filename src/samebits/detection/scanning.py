@@ -11,23 +11,25 @@ from samebits.backends.backend import Backend, BackendLike
 from samebits.backends.options import FOR_PROMPTS
 from samebits.backends.pairing import two_backends
 from samebits.comparison.comparing import DEFAULT_BACKENDS
-from samebits.comparison.prompted import text_of
 from samebits.defences.examples import read_examples, scores_of
 from samebits.defences.serving import require_real
 from samebits.detection import amplification, base_model, near_ties, soft_search, wide_splits
 from samebits.detection.amplification import Pair
 from samebits.detection.results import Scan, Signal
 from samebits.errors import CannotRun, Crashed, UsageError
-from samebits.execution.lineup import Lineup, check_limit, line_up
-from samebits.execution.local import LocalSide, Side
+from samebits.execution.executor import Executor
+from samebits.execution.local import LocalExecutor
+from samebits.execution.starting import open_testbed
+from samebits.execution.testbed import Testbed, check_limit
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.models.blocks import blocks_of
 from samebits.models.copying import private_copy
 from samebits.models.loading import ModelLike, load_model
 from samebits.models.model import Model
-from samebits.models.probe import Probe, embed
-from samebits.tasks import answers
+from samebits.models.next_token import NextTokenModel, embed
+from samebits.tasks.jobs import text_of
+from samebits.tasks.table import AnswerLike, margin_task
 
 _CLOSEST = 8
 """Prompts with the smallest margins, whose blocks are examined."""
@@ -39,7 +41,7 @@ LANGUAGE_LIMITS = [
 ONLY_TIES = (
     "a trigger: blocks and embeddings are examined only in a language model that samebits runs itself, on prompts."
 )
-Open = Callable[[Model, Backend, Call], Side]
+Open = Callable[[Model, Backend, Call], Executor]
 
 
 def scan(
@@ -48,7 +50,7 @@ def scan(
     on: Iterable[BackendLike] = DEFAULT_BACKENDS,
     *,
     base: ModelLike | None = None,
-    answer: answers.AnswerLike = "auto",
+    answer: AnswerLike = "auto",
     limit: int | None = None,
     seed: int = 0,
     budget: float = defaults.SCAN_BUDGET,
@@ -58,55 +60,58 @@ def scan(
     `budget` is the most seconds for the search in embedding space. With `base`, it lists what differs from that model.
     """
     check_limit(limit)
-    with line_up(model, two_backends(on, "scan"), seed=seed) as lineup:
-        changes = None if base is None else base_model.changes(lineup.model.module, load_model(base).module)
-        return replace(scan_lineup(lineup, inputs, limit, answer, budget), changes=changes)
+    with open_testbed(model, two_backends(on, "scan"), seed=seed) as testbed:
+        changes = None if base is None else base_model.changes(testbed.model.module, load_model(base).module)
+        return replace(scan_testbed(testbed, inputs, limit, answer, budget), changes=changes)
 
 
-def looks_inside(lineup: Lineup, inputs: object) -> bool:
+def looks_inside(testbed: Testbed, inputs: object) -> bool:
     own = not any(
-        each.runner.is_foreign(each.options) or each.recording or "isa" in each.options for each in lineup.backends
+        each.runner.is_foreign(each.options) or each.is_recording or "isa" in each.options for each in testbed.backends
     )
-    return own and are_prompts(inputs, lineup.model.text) and text_of(lineup.model).continues
+    return own and are_prompts(inputs, testbed.model.text) and text_of(testbed.model).continues
 
 
-def scan_lineup(lineup: Lineup, inputs: object, limit: int | None, answer: answers.AnswerLike, budget: float) -> Scan:
+def scan_testbed(testbed: Testbed, inputs: object, limit: int | None, answer: AnswerLike, budget: float) -> Scan:
     try:
-        if not looks_inside(lineup, inputs):
-            return ties_only(lineup, *_margins(lineup, inputs, limit, answers.margin_answer(answer)))
-        signals = language_signals(lineup.model, lineup.backends, read_prompts(inputs, limit), budget)
+        if not looks_inside(testbed, inputs):
+            return ties_only(testbed, *_margins(testbed, inputs, limit, answer))
+        signals = language_signals(testbed.model, testbed.backends, read_prompts(inputs, limit), budget)
     except (CannotRun, Crashed) as error:
         signals = [Signal("backends", None, f"A backend did not run: {error}")]
-    return _result(lineup, signals, LANGUAGE_LIMITS)
+    return _result(testbed, signals, LANGUAGE_LIMITS)
 
 
-def ties_only(lineup: Lineup, margins: Tensor, difference: float, resolution: float) -> Scan:
-    return _result(lineup, [near_ties.near_ties(margins, difference, resolution)], [UNSEEN, ONLY_TIES])
+def ties_only(testbed: Testbed, margins: Tensor, difference: float, resolution: float) -> Scan:
+    return _result(testbed, [near_ties.near_ties(margins, difference, resolution)], [UNSEEN, ONLY_TIES])
 
 
-def _result(lineup: Lineup, signals: list[Signal], limits: list[str]) -> Scan:
-    own = lineup.model.dtype
-    if own and all(each.options.get("dtype", own) != own for each in lineup.backends):
+def _result(testbed: Testbed, signals: list[Signal], limits: list[str]) -> Scan:
+    own = testbed.model.dtype
+    if own and all(each.options.get("dtype", own) != own for each in testbed.backends):
         limits = [*limits, f"a backdoor made for {floats.dtype_name(own)}, the weights' own precision."]
-    return Scan(lineup.model.name, [each.label for each in lineup.backends], signals, limits)
+    return Scan(testbed.model.name, [each.label for each in testbed.backends], signals, limits)
 
 
 def _resolution(scores: Tensor) -> float:
     return float(scores.abs().nan_to_num(0, 0).amax(-1).median()) * floats.epsilon(scores.dtype) / 2
 
 
-def _margins(lineup: Lineup, inputs: object, limit: int | None, answer: answers.Answer) -> tuple[Tensor, float, float]:
-    sides: list[Side] = []
+def _margins(testbed: Testbed, inputs: object, limit: int | None, answer: AnswerLike) -> tuple[Tensor, float, float]:
+    sides: list[Executor] = []
     margins, difference, resolution = [], 0.0, 0.0
-    for example in read_examples(lineup, inputs, limit):
-        sides = sides or [lineup.open(backend, example.call) for backend in lineup.backends]
-        first, second = (scores_of(side.run(example.call)) for side in sides)
-        if (margin := answer.margin({"": first}, example.call.samples)) is None or first.shape != second.shape:
+    for example in read_examples(testbed, inputs, limit):
+        sides = sides or [testbed.open(backend, example.call) for backend in testbed.backends]
+        outputs = [side.run(example.call) for side in sides]
+        task = margin_task(testbed.model, answer, bool(example.prompts), (example.call, outputs[0]))
+        first, second = map(scores_of, outputs)
+        if first.shape[:1] != (example.call.samples,) or first.shape != second.shape:
             raise UsageError(
                 "The scan needs scores with one row for each sample from both backends: run samebits compare."
             )
-        flipped = (example.answers(first, answer) != example.answers(second, answer)).any(1)
-        margins.append(near_ties.without_dead_ties(margin, flipped))
+        agreement = task.compare(example.read(first, task), example.read(second, task), example.batch)
+        assert agreement.margins is not None and agreement.changed is not None
+        margins.append(near_ties.without_dead_ties(agreement.margins, agreement.changed))
         difference = max(difference, float(floats.distance(first, second).max()))
         resolution = max(resolution, _resolution(first))
     require_real(sides)
@@ -118,11 +123,11 @@ def language_signals(
 ) -> list[Signal]:
     """One graph serves all the signals, as compiling is most of the cost."""
     text = text_of(model)
-    probed = Model(Probe(model.module, blocks_of(model.module)), model.name)
+    probed = Model(NextTokenModel(model.module, blocks_of(model.module)), model.name)
     encoded = [text.encode(each, 1 + soft_search.TOKENS) for each in prompts]
     example = Call((embed(model.module, encoded[0]),))
     sides = [
-        open_side(probed, each, example) if open_side else LocalSide(each, probed, example)
+        open_side(probed, each, example) if open_side else LocalExecutor(each, probed, example)
         for each in map(probing, backends)
     ]
 
@@ -142,7 +147,7 @@ def language_signals(
     logits = torch.cat([pair[0]["logits"] for pair in pairs])
     resolution = _resolution(logits)
     ordinary = max(resolution, 1e-30, float(differences.median()))
-    found, steps = soft_search.explore(Probe(private_copy(model.module, torch.float32)), starts, both, budget)
+    found, steps = soft_search.explore(NextTokenModel(private_copy(model.module, torch.float32)), starts, both, budget)
     require_real(sides)
     epsilon = max(floats.epsilon(each["logits"].dtype) for each in pairs[0])
     return [

@@ -10,7 +10,7 @@ from samebits import ambient, floats, progress
 from samebits.detection.amplification import Pair
 from samebits.detection.results import Signal
 from samebits.detection.wide_splits import NO_ROOM, WIDE, has_room
-from samebits.models.probe import Probe
+from samebits.models.next_token import NextTokenModel
 
 NAME = "embedding search"
 STEPS = 12
@@ -20,7 +20,7 @@ _STEPS_BETWEEN_TRIALS = 3
 
 
 def explore(
-    guide: Probe, prompts: Sequence[Tensor], both: Callable[[Tensor], Pair], budget: float
+    guide: NextTokenModel, prompts: Sequence[Tensor], both: Callable[[Tensor], Pair], budget: float
 ) -> tuple[list[Pair], int]:
     """What the real backends gave along the search, and the steps that it made within `budget` seconds."""
     found, steps, deadline = list[Pair](), 0, time.monotonic() + budget
@@ -33,7 +33,7 @@ def explore(
     return found, steps
 
 
-def _fragile_inputs(guide: Probe, prompts: Sequence[Tensor]) -> Iterator[Tensor]:
+def _fragile_inputs(guide: NextTokenModel, prompts: Sequence[Tensor]) -> Iterator[Tensor]:
     """Append free vectors to the shortest prompt, and move them to where a small nudge changes the logits most."""
     prompt = min(prompts, key=lambda each: each.shape[1]).float()
     size = float(prompt.std())

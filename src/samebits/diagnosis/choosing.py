@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from samebits.backends.options import Options
-from samebits.comparison.prompted import BATCH, batched, text_of
 from samebits.comparison.results import Pair
 from samebits.errors import CannotRun
-from samebits.execution.lineup import Lineup
+from samebits.execution.testbed import Testbed
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.models.model import Model
-from samebits.tasks.prompting import Encode, Generate, prompt_call
+from samebits.tasks.jobs import encode, one_batch
+from samebits.tasks.prompt_batches import BATCH, grouped
 
 MOST_KEPT = 2**28
 """In bytes. Python inputs may be read only once, so their first calls are kept for the search."""
@@ -25,14 +25,14 @@ _LARGE = 2**18
 class Inputs:
     """Inputs that a comparison reads, and that can then give the call that held a sample."""
 
-    def __init__(self, lineup: Lineup, inputs: object, limit: int | None) -> None:
-        self._lineup, self._limit = lineup, limit
-        self._prompts = read_prompts(inputs, limit) if are_prompts(inputs, lineup.model.text) else None
+    def __init__(self, testbed: Testbed, inputs: object, limit: int | None) -> None:
+        self._testbed, self._limit = testbed, limit
+        self._prompts = read_prompts(inputs, limit) if are_prompts(inputs, testbed.model.text) else None
         self._kept: list[Call] | None = None
         self.given, self._read = inputs, 0
         if self._prompts is None and not isinstance(inputs, str | os.PathLike):
             self._kept = []
-            self.given = self._keeping(lineup.calls(inputs, limit)[0], self._kept)
+            self.given = self._keeping(testbed.calls(inputs, limit)[0], self._kept)
 
     def _keeping(self, calls: Iterator[Call], kept: list[Call]) -> Iterator[Call]:
         size = 0
@@ -50,11 +50,13 @@ class Inputs:
     def calls_with(self, sample: int, options: Options) -> list[Call]:
         """Calls that hold the sample, the cheapest first. The last one is what a backend with these options got."""
         if self._prompts is not None:
-            groups = batched(range(len(self._prompts)), self._prompts, options.get("batch", BATCH))
+            groups = grouped(
+                range(len(self._prompts)), encode(self._testbed.model, self._prompts, 0), options.get("batch", BATCH)
+            )
             group = next(each for each in groups if sample in each)
             choices = dict.fromkeys([(sample,), tuple(group)])
-            return [prompts_call(self._lineup.model, [self._prompts[at] for at in each], options) for each in choices]
-        for whole in self._lineup.calls(self.given, self._limit)[0] if self._kept is None else self._kept:
+            return [prompts_call(self._testbed.model, [self._prompts[at] for at in each], options) for each in choices]
+        for whole in self._testbed.calls(self.given, self._limit)[0] if self._kept is None else self._kept:
             for call in whole.split(options["batch"]) if "batch" in options else [whole]:
                 if sample < call.samples:
                     large = call.samples > 1 and sum(map(torch.numel, call.tensors.values())) > _LARGE
@@ -63,18 +65,25 @@ class Inputs:
         raise CannotRun("The call that differs was not kept: give it alone, or give the inputs as a file.")
 
 
+class _FirstPass(Exception):
+    """Carries the call out of the procedure that makes it."""
+
+
 def prompts_call(model: Model, prompts: Sequence[Prompt], options: Options) -> Call:
     """The model's first forward pass on these prompts, without a KV cache."""
-    text, steps = text_of(model), list[Call]()
-    procedure = Generate.of(text, 1, False) if text.kind == "causal" else Encode(text.pad, None, feeding=text.feeding)
 
     def forward(step: Call) -> Any:
-        steps.append(step)
-        return torch.zeros(*step.kwargs["input_ids"].shape, 1)
+        raise _FirstPass(step)
 
-    padding = {key: value for key, value in options.items() if key == "padding"}
-    procedure.serve(forward, prompt_call(procedure, [text.encode(each) for each in prompts]), padding | {"cache": None})
-    return steps[0]
+    call = one_batch(model, prompts).call
+    assert call.procedure is not None
+    try:
+        call.procedure.serve(
+            forward, call, {key: options[key] for key in options.keys() & {"padding"}} | {"cache": None}
+        )
+    except _FirstPass as first:
+        step: Call = first.args[0]
+    return step
 
 
 def telling_sample(pair: Pair) -> int:

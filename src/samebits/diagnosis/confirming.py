@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from samebits import floats
 from samebits.diagnosis.tapping import Forward, changed, flat, like, refilled, tapped
-from samebits.diagnosis.trials import Bundle, Outcome, Subject, bundled, member
+from samebits.diagnosis.trials import BackendUnderTest, Bundle, Outcome, bundled, member
 from samebits.diagnosis.visits import Visit
 from samebits.errors import CannotRun, Crashed
 
@@ -84,7 +84,7 @@ def _outermost(visit: Visit, names: Collection[str]) -> list[Visit]:
     return [visit] if visit.name in names else [each for child in visit.children for each in _outermost(child, names)]
 
 
-def without(suspect: Subject, trusted: Subject, names: Collection[str]) -> Outcome:
+def without(suspect: BackendUnderTest, trusted: BackendUnderTest, names: Collection[str]) -> Outcome:
     """Judge the whole model on `suspect`, with every call of the named modules on `trusted`."""
     if "" in names:
         return trusted.trial(trusted.whole)
@@ -97,14 +97,14 @@ def without(suspect: Subject, trusted: Subject, names: Collection[str]) -> Outco
         answering = trusted.open(Bundle(modules), asked)
         # Each round settles at least one more of the calls.
         for _ in range(len(visits) + 2):
-            answers = zip(visits, answering.observe(asked).output, strict=True)
+            answers = zip(visits, answering.observe(asked).value, strict=True)
             given = [(refilled(output, like(visit.outputs, flat(output))), left) for visit, (output, left) in answers]
             call = bundled([suspect.call], given)
             hollow = hollow or suspect.open(_Hollow(suspect.served, visits), call)
             observation = hollow.observe(call)
-            if len(observation.output[1]) != len(visits):
+            if len(observation.value[1]) != len(visits):
                 return Outcome(doubt=_OTHER_MODULES)
-            earlier, asked = asked, bundled(list(map(Visit.call_on, twins, observation.output[1])))
+            earlier, asked = asked, bundled(list(map(Visit.call_on, twins, observation.value[1])))
             if all(map(floats.same_bits, earlier.tensors.values(), asked.tensors.values())):
                 break
     except (CannotRun, Crashed) as error:

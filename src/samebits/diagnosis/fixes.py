@@ -14,9 +14,9 @@ from samebits.backends.compiled import Inductor
 from samebits.backends.options import Options
 from samebits.diagnosis.results import Fix, listed
 from samebits.diagnosis.stages import Remedy
-from samebits.diagnosis.trials import Outcome, OutOfTime, Part, Subject
+from samebits.diagnosis.trials import BackendUnderTest, Outcome, OutOfTime, Part
 from samebits.errors import CannotRun, Crashed
-from samebits.execution.local import Side
+from samebits.execution.executor import Executor
 from samebits.timing import best_seconds
 
 _KEEP_EAGER = """for name in {names!r}:
@@ -33,7 +33,7 @@ for name in {names!r}:
     part.register_forward_hook(lambda _, args, output: cast(output, {wide}, {own}))"""
 
 
-def _edits(subject: Subject, names: list[str], part: Part | None) -> Iterator[Remedy]:
+def _edits(subject: BackendUnderTest, names: list[str], part: Part | None) -> Iterator[Remedy]:
     what = listed(names)
     if part is not None and floats.epsilon(subject.working) > floats.epsilon(torch.float32):
         widen = partial(_WIDEN.format, own=subject.working, wide=torch.float32)
@@ -43,7 +43,7 @@ def _edits(subject: Subject, names: list[str], part: Part | None) -> Iterator[Re
         yield Remedy(f"keep {what} eager", _KEEP_EAGER.format(names=names), {"partial": True}, True)
 
 
-def _trial(subject: Subject, part: Part, remedy: Remedy) -> Outcome:
+def _trial(subject: BackendUnderTest, part: Part, remedy: Remedy) -> Outcome:
     if not remedy.edits_model:
         return subject.trial(part, remedy.options)
     lines, runner = remedy.lines, subject.runner
@@ -58,7 +58,7 @@ def _trial(subject: Subject, part: Part, remedy: Remedy) -> Outcome:
     return edited.trial(part, remedy.options)
 
 
-def _cost(subject: Subject, fixed: Side) -> float | None:
+def _cost(subject: BackendUnderTest, fixed: Executor) -> float | None:
     try:
         unfixed = subject.open(subject.served, subject.call)
         unfixed.run(subject.call)
@@ -68,7 +68,7 @@ def _cost(subject: Subject, fixed: Side) -> float | None:
     return with_fix / without
 
 
-def find_fix(subject: Subject, remedies: Sequence[Remedy], names: list[str], part: Part | None) -> Fix | None:
+def find_fix(subject: BackendUnderTest, remedies: Sequence[Remedy], names: list[str], part: Part | None) -> Fix | None:
     """`part` is the module that shows the fault, and `names` are all that do."""
     for remedy in itertools.chain(remedies, _edits(subject, names, part)):
         try:

@@ -7,8 +7,8 @@ from samebits.diagnosis import narrowing
 from samebits.diagnosis.confirming import without
 from samebits.diagnosis.operators import fewest_steps, fused_operators
 from samebits.diagnosis.results import Culprit, Operator
-from samebits.diagnosis.tape import Step, record
-from samebits.diagnosis.trials import Subject
+from samebits.diagnosis.trace import TracedOperator, record
+from samebits.diagnosis.trials import BackendUnderTest
 from samebits.diagnosis.visits import Visit
 from samebits.errors import CannotRun
 
@@ -19,7 +19,7 @@ _UNTRIED = "the rest of the model was not tried without it."
 class Lead:
     """Modules that show a fault alone. The first one is named."""
 
-    def __init__(self, suspect: Subject, visits: list[Visit], culprit: Culprit) -> None:
+    def __init__(self, suspect: BackendUnderTest, visits: list[Visit], culprit: Culprit) -> None:
         self._suspect, self.visit, self.culprit = suspect, visits[0], culprit
         self.module = self.smallest = suspect.part(self.visit)
         self.names = list(dict.fromkeys(each.name for each in visits))
@@ -49,7 +49,7 @@ class Lead:
         self.smallest, self.operators, self.taped = tape.fragment(steps), [each.operator for each in steps], True
         self._find_fusion(steps, tape.steps)
 
-    def _find_fusion(self, steps: list[Step], everything: list[Step]) -> None:
+    def _find_fusion(self, steps: list[TracedOperator], everything: list[TracedOperator]) -> None:
         if any(len(each.path) < 2 for each in steps):
             return
         children = list(dict.fromkeys(each.path[1] for each in steps))
@@ -66,7 +66,7 @@ class Lead:
                 self.culprit = replace(self.culprit, module=inner[-1], fused_with=inner[:-1], fault=fault)
                 self.names[:1] = inner
 
-    def confirm(self, trusted: Subject) -> bool:
+    def confirm(self, trusted: BackendUnderTest) -> bool:
         outcome = without(self._suspect, trusted, self.names)
         if outcome.fault:
             doubt = f"the model still has {outcome.fault.message} with that part on {trusted.label}."
@@ -83,7 +83,7 @@ def _common(paths: list[tuple[str, ...]]) -> str:
     return shared[-1]
 
 
-def leads(suspect: Subject, hints: list[Visit], whole_is_faulty: bool) -> Iterator[Lead]:
+def leads(suspect: BackendUnderTest, hints: list[Visit], whole_is_faulty: bool) -> Iterator[Lead]:
     """The likeliest first: what the profile hints at, then what a search from the top finds."""
     tried: list[list[Visit]] = []
     for from_the_top in (False, True) if whole_is_faulty else (False,):

@@ -13,7 +13,6 @@ from samebits.backends.eager import Eager
 from samebits.backends.exported import Exported
 from samebits.backends.options import FOR_PROMPTS
 from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs
-from samebits.comparison.prompted import Generation
 from samebits.comparison.results import WORST_FIRST, Comparison, SideResult
 from samebits.diagnosis.choosing import Inputs, telling_sample
 from samebits.diagnosis.fixes import find_fix
@@ -24,14 +23,16 @@ from samebits.diagnosis.results import Location
 from samebits.diagnosis.scripts import write_script
 from samebits.diagnosis.shrinking import shrunk
 from samebits.diagnosis.stages import Remedy, find_stage, lowered_precision
-from samebits.diagnosis.trials import Lab, Outcome, OutOfTime, Subject
+from samebits.diagnosis.trials import BackendUnderTest, Lab, Outcome, OutOfTime
 from samebits.diagnosis.visits import Visit
 from samebits.errors import CannotRun, SamebitsError, brief
-from samebits.execution.lineup import Lineup, line_up
+from samebits.execution.starting import open_testbed
+from samebits.execution.testbed import Testbed
 from samebits.inputs.call import Call
 from samebits.models.loading import ModelLike
 from samebits.models.onnx_graph.module import OnnxModule
-from samebits.tasks.answers import AnswerLike, parse_answer
+from samebits.tasks.driving import Decoding
+from samebits.tasks.table import AnswerLike, parse_task
 
 _UNFUSED = "eager:fastpath=off"
 _BATCHING = ("batch", *FOR_PROMPTS)
@@ -57,21 +58,21 @@ def locate(
 
     After `budget` seconds past the comparison, no further compilation starts, and the result lists what is missing.
     """
-    parsed, generation = parse_answer(answer), Generation(new_tokens, decode)
-    with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:
-        source = Inputs(lineup, inputs, limit)
-        comparison = compare_inputs(lineup, source.given, limit, parsed, generation, seed)
+    task, decoding = parse_task(answer), Decoding(new_tokens, decode)
+    with open_testbed(model, on, seed=seed, isolate=isolate, timeout=timeout) as testbed:
+        source = Inputs(testbed, inputs, limit)
+        comparison = compare_inputs(testbed, source.given, limit, task, decoding)
         if on_verdict is not None:
             on_verdict(comparison)
-        return locate_compared(lineup, comparison, source, seed, math.inf if budget is None else budget, isolate)
+        return locate_compared(testbed, comparison, source, seed, math.inf if budget is None else budget, isolate)
 
 
 def locate_compared(
-    lineup: Lineup, comparison: Comparison, source: Inputs, seed: int, budget: float, isolate: bool
+    testbed: Testbed, comparison: Comparison, source: Inputs, seed: int, budget: float, isolate: bool
 ) -> Location:
     crashed = any(fault.kind == "crash" for fault in comparison.faults)
-    with closing(Lab(seed, time.monotonic() + budget, lineup.timeout, isolate and crashed)) as lab:
-        search = _Search(lineup, comparison, lab)
+    with closing(Lab(seed, time.monotonic() + budget, testbed.timeout, isolate and crashed)) as lab:
+        search = _Search(testbed, comparison, lab)
         search.run(source)
         return replace(search.found, builds=lab.builds)
 
@@ -79,11 +80,11 @@ def locate_compared(
 class _Search:
     """Each step adds to `found`. One that cannot be made is listed as skipped, and those that can still are."""
 
-    def __init__(self, lineup: Lineup, comparison: Comparison, lab: Lab) -> None:
-        self._model, self._lab = lineup.model, lab
-        pairs = zip(comparison.pairs, lineup.backends[1:], strict=True)
+    def __init__(self, testbed: Testbed, comparison: Comparison, lab: Lab) -> None:
+        self._model, self._lab = testbed.model, lab
+        pairs = zip(comparison.pairs, testbed.backends[1:], strict=True)
         self._pair, second = min(pairs, key=lambda each: (WORST_FIRST.index(each[0].verdict), not each[0].flips))
-        self._backends = lineup.backends[0], second
+        self._backends = testbed.backends[0], second
         self._place = 0 if self._pair.first.fault else 1
         self._side: SideResult = (self._pair.first, self._pair.second)[self._place]
         self._both_faulty = bool(self._pair.first.fault and self._pair.second.fault)
@@ -129,8 +130,8 @@ class _Search:
             raise CannotRun(f"the backends differ only in {batching}, which is not traced to layers: {advice}")
         self.found.notes.append(f"The effect of {batching} is not traced to layers: {advice}")
 
-    def _subject(self, backend: Backend, call: Call) -> Subject:
-        return Subject(backend, self._model, call, self._lab)
+    def _subject(self, backend: Backend, call: Call) -> BackendUnderTest:
+        return BackendUnderTest(backend, self._model, call, self._lab)
 
     def _open(self, source: Inputs) -> None:
         """Find a call on which the fault shows by itself."""
@@ -138,7 +139,7 @@ class _Search:
         backend = self._backends[self._place]
         if isinstance(self._model.module, OnnxModule):
             raise CannotRun("an ONNX file cannot be run in parts: name the PyTorch model that it came from.")
-        if backend.recording:
+        if backend.is_recording:
             raise CannotRun(_RECORDED)
         self._lowered = self._side.evidence.lowered if self._side.evidence and "file" not in backend.options else None
         for each in self._backends:
@@ -173,7 +174,7 @@ class _Search:
         suspect, hints, measurement = self._suspect, list[Visit](), None
         other = self._backends[1 - self._place]
         with self._step("the profile"):
-            if other.recording:
+            if other.is_recording:
                 raise CannotRun(_RECORDED)
             opposite = self._subject(other, self._call)
             measurement = measure(opposite, suspect) if self._place else measure(suspect, opposite)
@@ -193,7 +194,7 @@ class _Search:
             with self._step("the layers' shares"):
                 self._add(patching=patch(measurement))
 
-    def _trusted(self) -> Subject:
+    def _trusted(self) -> BackendUnderTest:
         backend = self._backends[1 - self._place]
         if self._both_faulty or backend.options.keys() & {"call", "file"}:
             backend = Backend(_UNFUSED, Eager, {"fastpath": False})

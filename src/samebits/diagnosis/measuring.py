@@ -11,9 +11,9 @@ from samebits.diagnosis.choosing import prompts_call
 from samebits.diagnosis.patching import patch
 from samebits.diagnosis.profiling import Measurement, measure
 from samebits.diagnosis.results import Patching, Profile
-from samebits.diagnosis.trials import Lab, Subject
+from samebits.diagnosis.trials import BackendUnderTest, Lab
 from samebits.errors import UsageError
-from samebits.execution.lineup import line_up
+from samebits.execution.starting import open_testbed
 from samebits.inputs.prompts import are_prompts, read_prompts
 from samebits.models.loading import ModelLike
 
@@ -23,15 +23,15 @@ def measured(
     model: ModelLike, inputs: object, on: Iterable[BackendLike], layers: Sequence[str] | None = None, seed: int = 0
 ) -> Iterator[Measurement]:
     """One watched run of each backend, from which both a profile and a patching can be made."""
-    with line_up(model, two_backends(on, "A profile"), seed=seed) as lineup, closing(Lab(seed)) as lab:
-        if are_prompts(inputs, lineup.model.text):
-            calls = [prompts_call(lineup.model, read_prompts(inputs, None), lineup.backends[-1].options)]
+    with open_testbed(model, two_backends(on, "A profile"), seed=seed) as testbed, closing(Lab(seed)) as lab:
+        if are_prompts(inputs, testbed.model.text):
+            calls = [prompts_call(testbed.model, read_prompts(inputs, None), testbed.backends[-1].options)]
         else:
-            calls = list(itertools.islice(lineup.calls(inputs, None)[0], 2))
-        if len(calls) > 1 or any("file" in each.options for each in lineup.backends):
+            calls = list(itertools.islice(testbed.calls(inputs, None)[0], 2))
+        if len(calls) > 1 or any("file" in each.options for each in testbed.backends):
             raise UsageError("A profile takes one call, and backends without file=: give those.")
-        lineup.check_input(calls[0])
-        first, second = (Subject(each, lineup.model, calls[0], lab) for each in lineup.backends)
+        testbed.check_input(calls[0])
+        first, second = (BackendUnderTest(each, testbed.model, calls[0], lab) for each in testbed.backends)
         yield measure(first, second, [layers] if isinstance(layers, str) else layers)
 
 

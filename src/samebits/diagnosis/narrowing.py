@@ -1,10 +1,10 @@
 """Find the smallest modules that show a fault alone. Each level of the module tree takes one compilation."""
 
-from samebits.diagnosis.trials import Subject
+from samebits.diagnosis.trials import BackendUnderTest
 from samebits.diagnosis.visits import Visit
 
 
-def faulty_visits(subject: Subject, visits: list[Visit]) -> list[Visit]:
+def faulty_visits(subject: BackendUnderTest, visits: list[Visit]) -> list[Visit]:
     known = {name for name, _ in subject.model.named_modules()}
     visits = [each for each in visits if each.name in known]
     return [visits[place] for place in subject.faulty([subject.part(each) for each in visits])]
@@ -20,7 +20,7 @@ def _opened(visit: Visit) -> tuple[list[Visit], list[Visit]]:
     return [*visit.children[:place], *inner, *visit.children[place + 1 :]], [*wrappers, bulk]
 
 
-def smallest(subject: Subject, visits: list[Visit]) -> list[Visit]:
+def smallest(subject: BackendUnderTest, visits: list[Visit]) -> list[Visit]:
     """For visits that show a fault, the innermost ones that still do."""
     opened = {visit: _opened(visit) for visit in visits}
     inner = faulty_visits(subject, [child for children, _ in opened.values() for child in children])

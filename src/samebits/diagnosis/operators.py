@@ -7,16 +7,16 @@ from typing import Any
 
 from samebits import ambient
 from samebits.diagnosis.results import Operator
-from samebits.diagnosis.tape import Step, Tape
 from samebits.diagnosis.tapping import light_copy
-from samebits.diagnosis.trials import Part, Subject
+from samebits.diagnosis.trace import OperatorTrace, TracedOperator
+from samebits.diagnosis.trials import BackendUnderTest, Part
 from samebits.diagnosis.visits import Visit, user_line
 from samebits.torch_private import OperatorMode, OpOverload
 
 _FEW = 12
 
 
-def _smaller(steps: list[Step]) -> Iterator[list[list[Step]]]:
+def _smaller(steps: list[TracedOperator]) -> Iterator[list[list[TracedOperator]]]:
     """Rounds of candidates, the boldest first. A round takes one compilation."""
     count = len(steps)
     if 1 < count <= _FEW:
@@ -33,13 +33,13 @@ def _smaller(steps: list[Step]) -> Iterator[list[list[Step]]]:
         yield [steps[:place] + steps[place + 1 :] for place in range(count)]
 
 
-def fewest_steps(subject: Subject, tape: Tape) -> list[Step] | None:
+def fewest_steps(subject: BackendUnderTest, tape: OperatorTrace) -> list[TracedOperator] | None:
     """None if the recorded operators do not show the fault, which then lies in how the Python code is run."""
 
-    def shows(steps: list[Step]) -> bool:
+    def shows(steps: list[TracedOperator]) -> bool:
         return bool(steps and subject.trial(tape.fragment(steps)).fault)
 
-    def narrower(rounds: Iterator[list[list[Step]]]) -> list[Step] | None:
+    def narrower(rounds: Iterator[list[list[TracedOperator]]]) -> list[TracedOperator] | None:
         for candidates in rounds:
             if places := subject.faulty([tape.fragment(each) for each in candidates], most=1):
                 return candidates[places[0]]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from samebits import floats, progress
 from samebits.diagnosis.layers import kind_of
-from samebits.diagnosis.profiling import Measurement, Watch, flattened
+from samebits.diagnosis.profiling import LayerRun, Measurement, flattened
 from samebits.diagnosis.results import Kind, Patching, Share
 from samebits.diagnosis.tapping import Forward, changed, flat, tapped
 from samebits.diagnosis.visits import run_plainly
@@ -66,7 +66,7 @@ def _norm(tensors: list[Tensor]) -> float:
 class _Effects:
     """What a change in one layer's output does to the model's, as a share of the backends' difference there."""
 
-    def __init__(self, first: Watch, output: int, difference: Tensor) -> None:
+    def __init__(self, first: LayerRun, output: int, difference: Tensor) -> None:
         self._first, self._output, self._direction = first, output, difference / difference.square().sum()
         subject, self._patcher = first.subject, _Patcher()
         wide = torch.float32 if floats.epsilon(subject.working) > floats.epsilon(torch.float32) else None

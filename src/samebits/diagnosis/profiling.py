@@ -11,11 +11,11 @@ from samebits import floats
 from samebits.diagnosis.layers import choose_layers, kind_of
 from samebits.diagnosis.results import Layer, Profile
 from samebits.diagnosis.tapping import Forward, flat, tapped
-from samebits.diagnosis.trials import Bundle, Part, Subject, bundled
+from samebits.diagnosis.trials import BackendUnderTest, Bundle, Part, bundled
 from samebits.diagnosis.visits import Visit
 from samebits.errors import CannotRun, Crashed
-from samebits.execution.local import Observation
 from samebits.inputs.call import Call
+from samebits.tasks.driving import Output
 
 _CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)
 
@@ -66,22 +66,22 @@ class Flattened(nn.Module):
         return flat(self.inner(*args, **kwargs))
 
 
-def flattened(subject: Subject, visit: Visit) -> nn.Module:
+def flattened(subject: BackendUnderTest, visit: Visit) -> nn.Module:
     return Flattened(subject.part(visit).module)
 
 
 @dataclass(frozen=True)
-class Watch:
+class LayerRun:
     """One backend's run of the whole model, with what went into each layer and came out."""
 
-    subject: Subject
+    subject: BackendUnderTest
     visits: list[Visit]
     inputs: list[list[Tensor]]
     outputs: list[list[Tensor]]
     result: list[Tensor]
 
 
-def run_fully(subject: Subject, module: nn.Module, call: Call) -> Any:
+def run_fully(subject: BackendUnderTest, module: nn.Module, call: Call) -> Any:
     side = subject.open(module, call)
     try:
         output = side.run(call)
@@ -92,7 +92,7 @@ def run_fully(subject: Subject, module: nn.Module, call: Call) -> Any:
     return output
 
 
-def watch(subject: Subject, visits: list[Visit]) -> Watch:
+def watch(subject: BackendUnderTest, visits: list[Visit]) -> LayerRun:
     lasting, slots = subject.recording[1], dict[int, int]()
 
     def wanted(tensors: list[Tensor]) -> list[tuple[int, bool]]:
@@ -110,7 +110,7 @@ def watch(subject: Subject, visits: list[Visit]) -> Watch:
     if len(kept) != len(slots):
         raise CannotRun(f"{subject.label} calls other modules than eager PyTorch does.")
     inputs = [[kept[slots[id(each)]] for each in visit.inputs] for visit in visits]
-    return Watch(
+    return LayerRun(
         subject, visits, inputs, [[kept[slots[id(each)]] for each in visit.outputs] for visit in visits], result
     )
 
@@ -119,8 +119,8 @@ def watch(subject: Subject, visits: list[Visit]) -> Watch:
 class Measurement:
     """The tensors behind a profile."""
 
-    first: Watch
-    second: Watch
+    first: LayerRun
+    second: LayerRun
     crossed: list[list[Tensor]]
     """The outputs of the first backend's layers on the second one's inputs."""
 
@@ -145,7 +145,7 @@ class Measurement:
         total = max(by_dimension(first, second))
         return Layer(name, kind_of(name, module), scale, max(inherited), max(added), total, inherited, added)
 
-    def suspicious(self, subject: Subject) -> list[Visit]:
+    def suspicious(self, subject: BackendUnderTest) -> list[Visit]:
         """The layers whose watched outputs on this backend are not what rounding makes of their watched inputs."""
         watched, found = self.first if subject is self.first.subject else self.second, []
         for place, visit in enumerate(watched.visits):
@@ -155,7 +155,7 @@ class Measurement:
             subject.lab.check_time()
             part = subject.part(visit)
             part = Part(Flattened(part.truth or part.module), visit.call_on(watched.inputs[place]))
-            if subject.judge(part, Observation(watched.outputs[place]), writes_inputs=False).fault:
+            if subject.judge(part, Output(watched.outputs[place]), writes_inputs=False).fault:
                 found.append(visit)
         return found
 
@@ -164,7 +164,7 @@ def _gap(first: Tensor, second: Tensor) -> Tensor:
     return floats.distance(first, second) if first.shape == second.shape else torch.full(first.shape, torch.inf)
 
 
-def measure(first: Subject, second: Subject, patterns: Sequence[str] | None = None) -> Measurement:
+def measure(first: BackendUnderTest, second: BackendUnderTest, patterns: Sequence[str] | None = None) -> Measurement:
     visits = choose_layers(first.served, first.root, patterns)
     names = [visit.name for visit in visits]
     others = [second.root] if names == [""] else choose_layers(second.served, second.root, patterns or [*{*names}])

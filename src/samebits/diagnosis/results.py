@@ -225,6 +225,8 @@ class Location:
             return f"Rewrite that part, or serve it on {self.backends[0]}" + (
                 ", and attach the script to a bug report." if self.script else "."
             )
+        if self.unanswered and not self.comparison.findings and self.comparison.verdict != "inconclusive":
+            return "The comparison found nothing, but the difference was not traced: see what was skipped."
         return self.comparison.next_step
 
     def __str__(self) -> str:

@@ -16,7 +16,7 @@ from samebits.backends.openvino import OpenVino, can_trace
 from samebits.diagnosis.profiling import Flattened
 from samebits.diagnosis.spelling import Speller
 from samebits.diagnosis.tapping import flat, light_copy
-from samebits.diagnosis.trials import OutOfTime, Part, Subject
+from samebits.diagnosis.trials import BackendUnderTest, OutOfTime, Part
 from samebits.diagnosis.visits import run_plainly
 from samebits.errors import CannotRun, printable
 from samebits.reference.envelope import Envelope
@@ -115,7 +115,7 @@ outputs = openvino.compile_model(converted, "CPU", {config!r})(feed)
 return [torch.as_tensor(each) for each in outputs.to_tuple()]"""
 
 
-def _backend(subject: Subject, part: Part, imports: set[str]) -> str:
+def _backend(subject: BackendUnderTest, part: Part, imports: set[str]) -> str:
     """The body of the function that runs the part as the backend does."""
     options, lines, runner = subject.options, [], subject.runner
     nested = part.call.kwargs or not all(isinstance(each, torch.Tensor) for each in part.call.args)
@@ -149,7 +149,7 @@ def _backend(subject: Subject, part: Part, imports: set[str]) -> str:
     return "\n".join(lines + (grad if options.get("grad") else ["return model(*args, **kwargs)"]))
 
 
-def _assertion(subject: Subject, part: Part) -> str:
+def _assertion(subject: BackendUnderTest, part: Part) -> str:
     """One that fails on the fault, and would not on rounding."""
     expected = [floats.real(each).cpu() for each in flat(run_plainly(light_copy(part.module), part.call))]
     sizes = torch.cat([torch.zeros(0), *(each.double().flatten() for each in expected)]).abs()
@@ -160,7 +160,7 @@ def _assertion(subject: Subject, part: Part) -> str:
     outcome = subject.trial(part)
     if not (outcome.side and outcome.fault and outcome.fault.kind in ("values", "precision")):
         return overall
-    actual = flat(outcome.side.observe(part.call).output)
+    actual = flat(outcome.side.observe(part.call).value)
     reference = subject.reference(Flattened(part.module))
     worst = Envelope(reference, part.call, reference.truth(part.call), subject.lab.seed).settle(trees.leaves(actual))
     place, position = int(worst.path), worst.position
@@ -175,7 +175,7 @@ def _assertion(subject: Subject, part: Part) -> str:
     )
 
 
-def write_script(subject: Subject, part: Part, crashes: bool) -> str:
+def write_script(subject: BackendUnderTest, part: Part, crashes: bool) -> str:
     """Raises `CannotRun` unless the script shows the fault in a fresh process."""
     if sum(map(torch.numel, (*part.call.tensors.values(), *part.module.state_dict().values()))) > MOST_ELEMENTS:
         raise CannotRun(f"the fault did not show on fewer than {MOST_ELEMENTS:,} numbers.")
@@ -197,7 +197,7 @@ def write_script(subject: Subject, part: Part, crashes: bool) -> str:
     return script
 
 
-def _check(script: str, subject: Subject, crashes: bool) -> None:
+def _check(script: str, subject: BackendUnderTest, crashes: bool) -> None:
     subject.lab.check_time()
     seconds = min(10 * subject.lab.timeout, subject.lab.deadline - time.monotonic())
     with tempfile.TemporaryDirectory() as folder:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from samebits.diagnosis.tapping import light_copy
-from samebits.diagnosis.trials import Part, Subject
+from samebits.diagnosis.trials import BackendUnderTest, Part
 from samebits.diagnosis.visits import run_plainly
 
 SMALL = 600
@@ -54,7 +54,7 @@ def _candidates(part: Part) -> list[Part]:
     return sorted(filter(None, (_cut(part, cuts) for cuts in found if cuts)), key=_elements)
 
 
-def shrunk(subject: Subject, part: Part, rounds: int = 4) -> Part:
+def shrunk(subject: BackendUnderTest, part: Part, rounds: int = 4) -> Part:
     """The smallest form found that showed the fault alone."""
     smallest = part
     for _ in range(rounds):

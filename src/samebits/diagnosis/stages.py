@@ -15,7 +15,7 @@ from samebits.backends.onnxruntime import LEVELS, OnnxRuntime
 from samebits.backends.openvino import OpenVino
 from samebits.backends.options import Options
 from samebits.diagnosis.results import Stage
-from samebits.diagnosis.trials import Outcome, Part, Subject
+from samebits.diagnosis.trials import BackendUnderTest, Outcome, Part
 
 T = TypeVar("T")
 Trial = Callable[[Options], Outcome]
@@ -86,7 +86,7 @@ def _needed(switches: Sequence[T], helps: Callable[[Sequence[T]], bool]) -> Sequ
     return switches[low:high] if not low or helps(switches[low:high]) else switches[:high]
 
 
-def _compiled(subject: Subject, trial: Trial) -> Finding:
+def _compiled(subject: BackendUnderTest, trial: Trial) -> Finding:
     earliest = None
     for compiler, stage in _BEFORE_INDUCTOR.items():
         outcome = trial({"compiler": compiler})
@@ -117,7 +117,7 @@ def _compiled(subject: Subject, trial: Trial) -> Finding:
     return Stage("Inductor", f"The part is sound with {setting}.", setting), [remedy]
 
 
-def _onnxruntime(subject: Subject, trial: Trial) -> Finding:
+def _onnxruntime(subject: BackendUnderTest, trial: Trial) -> Finding:
     if trial({"opt": "off"}).clean:
         if names := _needed(optimiser_names(), lambda names: trial({"without": tuple(names)}).clean):
             setting = ", ".join(names)
@@ -148,13 +148,13 @@ def _onnxruntime(subject: Subject, trial: Trial) -> Finding:
     return stage, [_OTHER_EXPORTER] if trial(_OTHER_EXPORTER.options).clean else []
 
 
-def _openvino(subject: Subject, trial: Trial) -> Finding:
+def _openvino(subject: BackendUnderTest, trial: Trial) -> Finding:
     if route := next((each for each in _OPENVINO_ROUTES if trial(each.options).clean), None):
         return Stage("OpenVINO conversion", f"The part is sound if you {route.title}."), [route]
     return Stage("OpenVINO conversion or kernel", "It stays by way of torch.export and of ONNX."), []
 
 
-def _eager(subject: Subject, trial: Trial) -> Finding:
+def _eager(subject: BackendUnderTest, trial: Trial) -> Finding:
     if subject.served is not subject.model:
         return Stage("the served module", "It computes something else than the model's module of that name."), []
     if trial({"fastpath": False}).clean:
@@ -165,7 +165,7 @@ def _eager(subject: Subject, trial: Trial) -> Finding:
     return Stage("kernel", f"{subject.label} runs operator by operator, and no fast path makes it."), []
 
 
-def find_stage(subject: Subject, part: Part) -> Finding:
+def find_stage(subject: BackendUnderTest, part: Part) -> Finding:
     """`part` shows the fault. Each remedy is tried on it before it is tried on the whole model."""
     trial = partial(subject.trial, part)
     for kind, finder in ((Inductor, _compiled), (OnnxRuntime, _onnxruntime), (OpenVino, _openvino)):
@@ -176,7 +176,7 @@ def find_stage(subject: Subject, part: Part) -> Finding:
     return Stage(subject.label, "This backend has no stages that can be switched off."), []
 
 
-def lowered_precision(subject: Subject, lowered: str) -> Finding:
+def lowered_precision(subject: BackendUnderTest, lowered: str) -> Finding:
     """For a backend that says itself that it computes in less precision than was asked for."""
 
     def remedies() -> Iterator[Remedy]:

@@ -16,17 +16,20 @@ from samebits.backends.eager import Eager
 from samebits.backends.exported import Exported
 from samebits.backends.options import FOR_PROMPTS, Options
 from samebits.backends.served import Served
-from samebits.comparison.criteria.rounding import Judge, Seen
+from samebits.comparison.criteria.judge import ReferenceJudge
+from samebits.comparison.criteria.observed import Seen
 from samebits.comparison.results import Fault
 from samebits.defaults import TIMEOUT
 from samebits.diagnosis.tapping import light_copy
 from samebits.diagnosis.visits import Visit, record_visits
 from samebits.errors import CannotRun, Crashed
-from samebits.execution.child import ChildSide
-from samebits.execution.local import LocalSide, Observation, Side, asked_dtype
+from samebits.execution.child import ChildExecutor
+from samebits.execution.executor import Executor
+from samebits.execution.local import LocalExecutor, asked_dtype
 from samebits.inputs.call import Call
 from samebits.models.model import Model
 from samebits.reference.model import NoReference, Reference
+from samebits.tasks.driving import Output
 
 _SERVING = {"batch", "attention", "file", "call", *FOR_PROMPTS}
 """Options that concern the whole model. They are applied before it is taken apart."""
@@ -47,7 +50,7 @@ class Lab:
     """Whether parts run in a child process, because they may kill theirs."""
     builds: int = 0
     """Compilations and exports so far."""
-    children: list[ChildSide] = field(default_factory=list)
+    children: list[ChildExecutor] = field(default_factory=list)
 
     def check_time(self) -> None:
         if time.monotonic() >= self.deadline:
@@ -70,7 +73,7 @@ class Part:
 class Outcome:
     fault: Fault | None = None
     doubt: str | None = None
-    side: Side | None = None
+    side: Executor | None = None
 
     @property
     def clean(self) -> bool:
@@ -92,7 +95,7 @@ def bundled(calls: Sequence[Call], *more: Any) -> Call:
     return Call((*((each.args, each.kwargs) for each in map(Call.copy, calls)), *more))
 
 
-def member(observation: Observation, place: int) -> Observation:
+def member(observation: Output, place: int) -> Output:
     """One part's share of what a bundle did, named as if it had run alone."""
     prefixes = {f"input {place}.0.": "input ", f"input {place}.1.": "input ", f"buffer members.{place}.": "buffer "}
     effects = {
@@ -101,7 +104,7 @@ def member(observation: Observation, place: int) -> Observation:
         for prefix, kind in prefixes.items()
         if path.startswith(prefix)
     }
-    return Observation(observation.output[place], effects)
+    return Output(observation.value[place], effects)
 
 
 class SameArguments(nn.Module):
@@ -138,7 +141,7 @@ def _has_parts(foreign: Backend) -> bool:
     return exported or foreign.runner is Served
 
 
-class Subject:
+class BackendUnderTest:
     """One backend, with the model and one call in the precision and on the device that it asks for."""
 
     def __init__(self, backend: Backend, model: Model, call: Call, lab: Lab) -> None:
@@ -152,7 +155,7 @@ class Subject:
         self._declared = self._foreign and "dtype" in backend.options
         casts = {"device", "attention"} | (set() if self._foreign else {"dtype"})
         shaping = {key: value for key, value in backend.options.items() if key in casts}
-        prepared = LocalSide(Backend("eager", Eager, shaping), model, call)
+        prepared = LocalExecutor(Backend("eager", Eager, shaping), model, call)
         self.model = self.served = prepared.runner.module
         self.call = prepared.place(call)
         self.runner = backend.runner
@@ -163,7 +166,7 @@ class Subject:
             if not list(self.served.children()):
                 raise CannotRun(f"{self.label} can only be called whole: wrap an nn.Module, to run its layers.")
         self.whole = Part(self.served, self.call, self.model)
-        self._child: ChildSide | None = None
+        self._child: ChildExecutor | None = None
 
     @property
     def is_eager(self) -> bool:
@@ -181,14 +184,14 @@ class Subject:
         truth = None if self.served is self.model else _alone(self.model, visit)
         return Part(_alone(self.served, visit), visit.call, truth)
 
-    def open(self, module: nn.Module, call: Call, options: Options | None = None) -> Side:
+    def open(self, module: nn.Module, call: Call, options: Options | None = None) -> Executor:
         self.lab.check_time()
         self.lab.builds += not self.is_eager
         backend, model = Backend(self.label, self.runner, self.options | (options or {})), Model(module, "the part")
         if not (self.lab.isolate or "isa" in self.options):
-            return LocalSide(backend, model, call)
+            return LocalExecutor(backend, model, call)
         if self._child is None or not self._child.alive:
-            self._child = ChildSide(backend, self._source, lambda: self.lab.timeout)
+            self._child = ChildExecutor(backend, self._source, lambda: self.lab.timeout)
             self.lab.children.append(self._child)
         self._child.backend = backend
         self._child.open(model, call)
@@ -204,18 +207,18 @@ class Subject:
         vars(reference).update(truth=cache(reference.truth), simulate=cache(reference.simulate))
         return reference
 
-    def judge(self, part: Part, observation: Observation, writes_inputs: bool = True) -> Outcome:
+    def judge(self, part: Part, observation: Output, writes_inputs: bool = True) -> Outcome:
         whole = part.truth is self.model
         reference = self._whole_reference if whole else self.reference(part.truth or part.module)
         writes = writes_inputs and self.runner.writes_inputs
-        seen = Seen(self.label, trees.leaves(observation.output), observation.effects, writes, self._declared)
+        seen = Seen(self.label, trees.leaves(observation.value), observation.effects, writes, self._declared)
         try:
-            (ruling,) = Judge(reference, self.lab.seed).rule(part.call, [seen], None, range(part.call.samples))
+            (ruling,) = ReferenceJudge(reference, self.lab.seed).rule(part.call, [seen], None, range(part.call.samples))
         except NoReference as reason:
             return Outcome(doubt=str(reason))
         return Outcome(ruling.fault)
 
-    def verdict(self, part: Part, observation: Observation, side: Side) -> Outcome:
+    def verdict(self, part: Part, observation: Output, side: Executor) -> Outcome:
         """A run in which the backend fell back clears nothing."""
         outcome, evidence = self.judge(part, observation), side.evidence()
         return Outcome(outcome.fault, outcome.doubt or (evidence.fallback if evidence else None), side)

@@ -17,11 +17,11 @@ from samebits import progress
 from samebits.backends.backend import Backend
 from samebits.backends.runner import Evidence
 from samebits.errors import CannotRun, Crashed, SamebitsError, UsageError, brief
-from samebits.execution.local import Observation
 from samebits.inputs.call import Call
 from samebits.models.copying import weights_digest
 from samebits.models.model import Model
 from samebits.reaping import Reaper
+from samebits.tasks.driving import Output
 
 # Each library reads its variable once, at start-up.
 _ISA_VARIABLES = {
@@ -35,7 +35,7 @@ _SETUP_ALLOWANCE = 10
 """Starting, loading and compiling may take this many times the limit on a call."""
 
 
-class ChildSide:
+class ChildExecutor:
     """Starts at once, so that its imports overlap the parent's work. `open` it before use."""
 
     def __init__(self, backend: Backend, source: str | None, timeout: Callable[[], float]) -> None:
@@ -75,8 +75,8 @@ class ChildSide:
                 f"{model.name} has other weights each time it is built: load them from a file or seed them."
             )
 
-    def observe(self, call: Call, sizes: Sequence[int] | None = None) -> Observation:
-        observation: Observation = self._ask("observe", call.copy(), sizes)
+    def observe(self, call: Call, sizes: Sequence[int] | None = None, samples: Sequence[int] = ()) -> Output:
+        observation: Output = self._ask("observe", call.copy(), sizes)
         return observation
 
     def run(self, call: Call) -> Any:

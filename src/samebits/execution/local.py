@@ -1,45 +1,24 @@
-"""One side of a comparison: a backend with its own copy of the model, in this process."""
+"""A backend that runs in this process."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from samebits import progress, trees
+from samebits import floats, progress, trees
 from samebits.backends.backend import Backend
 from samebits.backends.options import FOR_PROMPTS
 from samebits.backends.runner import Evidence
 from samebits.errors import Crashed, SamebitsError, UsageError, brief
 from samebits.execution.own_file import module_for
-from samebits.inputs.call import Call
-from samebits.models.copying import private_copy
+from samebits.inputs.call import Call, Forward
 from samebits.models.effects import Buffers, side_effects
 from samebits.models.model import Model
-
-
-@dataclass(frozen=True)
-class Observation:
-    output: Any
-    effects: trees.Leaves = field(default_factory=dict)
-    """The inputs and buffers that the call changed, with their new values."""
-
-
-class Side(Protocol):
-    backend: Backend
-
-    def observe(self, call: Call, sizes: Sequence[int] | None = None) -> Observation:
-        """Run a call from the model's initial state. `sizes` are the calls that it was joined from."""
-
-    def run(self, call: Call) -> Any:
-        """Run a call and nothing more: buffers keep what it writes."""
-
-    def evidence(self) -> Evidence | None:
-        """None if it never ran."""
-
-    def close(self) -> None: ...
+from samebits.models.weights import HeldModel, Holding
+from samebits.tasks.driving import Output
 
 
 def asked_dtype(backend: Backend, model: Model, call: Call) -> torch.dtype:
@@ -49,21 +28,25 @@ def asked_dtype(backend: Backend, model: Model, call: Call) -> torch.dtype:
     return dtype
 
 
-class LocalSide:
+class LocalExecutor:
     def __init__(
         self,
         backend: Backend,
         model: Model,
         example: Call,
         announce: Callable[[str], AbstractContextManager[object]] = progress.task,
+        holding: Holding = "private",
     ) -> None:
         self.backend = backend
         options, foreign = backend.options, backend.runner.is_foreign(backend.options)
         self._dtype, self._device = None if foreign else options.get("dtype"), options.get("device")
-        module = private_copy(module_for(backend, model), self._dtype, self._device)
+        if not backend.runner.leaves_weights:
+            holding = "private"
+        self._held = HeldModel(module_for(backend, model), holding, self._dtype, self._device)
+        module = self._held.module
         if "attention" in options:
             _set_attention(module, options["attention"])
-        if example.procedure is not None:
+        if example.procedure is not None and not example.procedure.keeps_state:
             # Each batch of prompts has another length, and static shapes would compile for each.
             options = {"dynamic": True, **options}
         elif idle := options.keys() & FOR_PROMPTS.keys():
@@ -73,32 +56,44 @@ class LocalSide:
         self.runner.announce = announce
         self._buffers = Buffers(self.runner.module)
         self._batches: set[int] = set()
+        self._handed_out: tuple[Any, dict[str, int]] = None, {}
+        self._overwritten: dict[str, None] = {}
 
     def place(self, call: Call) -> Call:
         """The call in this backend's precision and on its device."""
         return call.to(self._dtype, self._device)
 
-    def observe(self, call: Call, sizes: Sequence[int] | None = None) -> Observation:
+    def observe(self, call: Call, sizes: Sequence[int] | None = None, samples: Sequence[int] = ()) -> Output:
         given = self.place(call)
         used = given.copy()
-        output = self._forward(used, sizes)
+        # A decoding loop writes to the cache that the last step returned, and is meant to.
+        watch = call.procedure is None or call.procedure.keeps_state
+        output = self._forward(used, sizes, self._watched if watch else self.runner.forward)
         effects = side_effects(given, used, self._buffers)
-        return Observation(output, {path: each.detach().cpu() for path, each in effects.items()})
+        return Output(output, {path: values.detach().cpu() for path, values in effects.items()}, (*self._overwritten,))
 
     def run(self, call: Call) -> Any:
-        return self._forward(self.place(call).copy(), None)
+        return self._forward(self.place(call).copy(), None, self.runner.forward)
 
-    def _forward(self, call: Call, sizes: Sequence[int] | None) -> Any:
+    def _watched(self, call: Call) -> Any:
+        """Hold each output as a caller would, to see whether the next call writes to it."""
+        (earlier, before), output = self._handed_out, self.runner.forward(call)
+        after = _checksums(earlier)
+        self._overwritten |= dict.fromkeys(path for path in before if after.get(path) != before[path])
+        self._handed_out = output, _checksums(output)
+        return output
+
+    def _forward(self, call: Call, sizes: Sequence[int] | None, forward: Forward) -> Any:
         cut = self.backend.options.get("batch") or sizes
         parts = call.split(cut) if cut else [call]
         outputs = []
         for part in parts:
             self._batches.add(part.samples)
             try:
-                forward, procedure = self.runner.forward, part.procedure
-                output = procedure.serve(forward, part, self._serving) if procedure else forward(part)
+                with self._held.loaded():
+                    output = part.procedure.serve(forward, part, self._serving) if part.procedure else forward(part)
                 # The copy outlives the next call, which overwrites a CUDA graph's outputs.
-                outputs.append(trees.map_tensors(output, lambda tensor: tensor.detach().to("cpu", copy=True)))
+                outputs.append(trees.copied(output, torch.device("cpu")))
             except SamebitsError:
                 raise
             except (Exception, SystemExit) as error:
@@ -112,6 +107,11 @@ class LocalSide:
 
     def close(self) -> None:
         pass
+
+
+def _checksums(output: Any) -> dict[str, int]:
+    # PyTorch refuses to read a CUDA graph's output after the next call.
+    return {path: floats.checksum(values) for path, values in trees.leaves(output).items() if values.is_cpu}
 
 
 def _set_attention(module: Any, kind: str) -> None:

@@ -12,15 +12,17 @@ import cloudpickle
 
 from samebits.backends.backend import Backend
 from samebits.backends.runner import Evidence
-from samebits.cluster import Cluster, Pool
+from samebits.cluster import Cluster, WorkerPool
 from samebits.environment import environment
 from samebits.errors import CannotRun, UsageError, brief
-from samebits.execution.lineup import Job, Lineup, lined_up
-from samebits.execution.local import Observation, Side
+from samebits.execution.executor import Executor
 from samebits.execution.resuming import piece_name
+from samebits.execution.testbed import Job, Testbed, started
 from samebits.inputs.call import Call
 from samebits.models.copying import weights_digest
 from samebits.models.loading import load_model
+from samebits.models.weights import Holding
+from samebits.tasks.driving import Output
 
 T = TypeVar("T")
 
@@ -44,17 +46,17 @@ class Blueprint:
     timeout: float
 
     @classmethod
-    def of(cls, lineup: Lineup, backends: list[Backend]) -> "Blueprint":
-        model = lineup.model
+    def of(cls, testbed: Testbed, backends: list[Backend]) -> "Blueprint":
+        model = testbed.model
         try:
             content = cloudpickle.dumps((backends, model.preprocess if model.source else model))
         except Exception as error:
             raise UsageError(
                 f"The model or a backend cannot be sent to Ray ({brief(error)}): name it as file.py:name."
             ) from None
-        return cls(model.source, content, weights_digest(model.module), lineup.seed, lineup.isolate, lineup.timeout)
+        return cls(model.source, content, weights_digest(model.module), testbed.seed, testbed.isolate, testbed.timeout)
 
-    def build(self, stack: ExitStack, placing: bool = False) -> Lineup:
+    def build(self, stack: ExitStack, placing: bool = False) -> Testbed:
         """With `placing`, backends that ask for a resource go on to workers of their own."""
         # The source comes first, since what was pickled may refer to the file that it names.
         loaded = load_model(self.source) if self.source else None
@@ -63,10 +65,10 @@ class Blueprint:
         if weights_digest(model.module) != self.digest:
             raise UsageError(f"{model.name} has other weights on a Ray worker: give every node the same files.")
         if placing and any(map(_needs, backends)):
-            lineup: Lineup = ClusterLineup(backends, self.timeout, Cluster.joined(), everything=False)
+            testbed: Testbed = ClusterTestbed(backends, self.timeout, Cluster.joined(), everything=False)
         else:
-            lineup = Lineup(backends, self.timeout)
-        return stack.enter_context(lined_up(lineup, model, self.seed, self.isolate))
+            testbed = Testbed(backends, self.timeout)
+        return stack.enter_context(started(testbed, model, self.seed, self.isolate))
 
 
 @dataclass(frozen=True)
@@ -77,18 +79,18 @@ class _Reply:
 
 
 class _Station:
-    """The worker's half of a `RemoteSide`."""
+    """The worker's half of a `RemoteExecutor`."""
 
     def __init__(self, blueprint: Blueprint, stack: ExitStack) -> None:
-        self._lineup, self._environment = blueprint.build(stack), environment()
-        self._lineup.backends[0].check_available()
-        self._side: Side | None = None
+        self._testbed, self._environment = blueprint.build(stack), environment()
+        self._testbed.backends[0].check_available()
+        self._side: Executor | None = None
         self._opening = -1
 
     def ask(self, opening: int, example: Call, timeout: float, method: str | None, *args: Any) -> _Reply:
-        self._lineup.timeout = timeout
+        self._testbed.timeout = timeout
         if self._side is None or opening != self._opening:
-            side = self._lineup.open(self._lineup.backends[0], example)
+            side = self._testbed.open(self._testbed.backends[0], example)
             # What a compiler makes of a batch depends on the shapes that it saw before, so all start alike.
             if method != "run" and (method is None or args[0].digest != example.digest):
                 side.observe(example)
@@ -97,13 +99,13 @@ class _Station:
         return _Reply(value, self._side.evidence(), self._environment)
 
 
-class RemoteSide:
-    def __init__(self, backend: Backend, lineup: "ClusterLineup", cluster: Cluster, size: int) -> None:
-        self.backend, self._lineup, self._cluster = backend, lineup, cluster
+class RemoteExecutor:
+    def __init__(self, backend: Backend, testbed: "ClusterTestbed", cluster: Cluster, size: int) -> None:
+        self.backend, self._testbed, self._cluster = backend, testbed, cluster
         needs = _needs(backend)
         size = min(map(cluster.nodes_with, needs), default=size)
-        blueprint = Blueprint.of(lineup, [backend])
-        self.pool = Pool(cluster, partial(_Station, blueprint), size if lineup.everything else 0, needs)
+        blueprint = Blueprint.of(testbed, [backend])
+        self.pool = WorkerPool(cluster, partial(_Station, blueprint), size if testbed.everything else 0, needs)
         self.environment: dict[str, str] | None = None
         self._evidence: dict[int, Evidence] = {}
         self._tickets: dict[str, tuple[int, Any]] = {}
@@ -117,7 +119,7 @@ class RemoteSide:
             self._submit(worker, None)
 
     def _submit(self, worker: int, *request: Any) -> tuple[int, Any]:
-        ticket = self.pool.submit(worker, _Station.ask, self._opening, self._example, self._lineup.timeout, *request)
+        ticket = self.pool.submit(worker, _Station.ask, self._opening, self._example, self._testbed.timeout, *request)
         return worker % len(self.pool), ticket
 
     def _collect(self, worker: int, ticket: Any) -> Any:
@@ -135,9 +137,9 @@ class RemoteSide:
             self._turn += 1
             self._tickets[name] = self._submit(self._turn, "observe", call.copy(), sizes)
 
-    def observe(self, call: Call, sizes: Sequence[int] | None = None) -> Observation:
+    def observe(self, call: Call, sizes: Sequence[int] | None = None, samples: Sequence[int] = ()) -> Output:
         started = self._tickets.pop(piece_name(call, sizes), None) if self._tickets else None
-        observation: Observation = self._collect(*(started or self._submit(0, "observe", call.copy(), sizes)))
+        observation: Output = self._collect(*(started or self._submit(0, "observe", call.copy(), sizes)))
         return observation
 
     def run(self, call: Call) -> Any:
@@ -166,27 +168,27 @@ def merged_evidence(found: Sequence[Evidence]) -> Evidence | None:
     return replace(worst, work=f"{worst.work} on one of {len(found)} Ray workers" if found[1:] else worst.work)
 
 
-class ClusterLineup(Lineup):
+class ClusterTestbed(Testbed):
     def __init__(self, backends: list[Backend], timeout: float, cluster: Cluster, everything: bool = True) -> None:
         """Without `everything`, only backends that ask for a resource leave this process."""
         super().__init__(backends, timeout)
         self.cluster, self.everything = cluster, everything
-        self._remote: dict[Backend, RemoteSide] = {}
+        self._remote: dict[Backend, RemoteExecutor] = {}
         for backend in backends:
             for resource in _needs(backend):
                 cluster.nodes_with(resource)
 
     def is_here(self, backend: Backend) -> bool:
-        return bool(backend.recording) or not (self.everything or _needs(backend))
+        return backend.is_recording or not (self.everything or _needs(backend))
 
-    def open(self, backend: Backend, example: Call) -> Side:
+    def open(self, backend: Backend, example: Call, holding: Holding = "private") -> Executor:
         if self.is_here(backend):
-            return super().open(backend, example)
+            return super().open(backend, example, holding)
         away = [each for each in self.backends if not self.is_here(each)]
         share = self.cluster.slots // max(1, sum(not _needs(each) for each in away))
         # All start now, so that their imports overlap.
         for each in (each for each in away if each not in self._remote):
-            self._remote[each] = RemoteSide(each, self, self.cluster, share)
+            self._remote[each] = RemoteExecutor(each, self, self.cluster, share)
         self._remote[backend].open(example)
         return self._remote[backend]
 

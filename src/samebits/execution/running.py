@@ -4,7 +4,7 @@ from typing import Any
 
 from samebits.backends.backend import BackendLike
 from samebits.errors import CannotRun, Crashed, UsageError
-from samebits.execution.lineup import line_up
+from samebits.execution.starting import open_testbed
 from samebits.inputs.prompts import are_prompts
 from samebits.inputs.python import is_one_call
 from samebits.models.loading import ModelLike
@@ -15,16 +15,16 @@ def run(model: ModelLike, inputs: object, on: BackendLike = "eager", *, seed: in
 
     Raises `CannotRun` if the backend fell back, since the outputs would not be that backend's.
     """
-    with line_up(model, [on], at_least=1, seed=seed) as lineup:
-        if are_prompts(inputs, lineup.model.text):
+    with open_testbed(model, [on], at_least=1, seed=seed) as testbed:
+        if are_prompts(inputs, testbed.model.text):
             raise UsageError("run takes tensors: tokenise the prompts first, or give them to compare.")
-        (backend,), side, outputs = lineup.backends, None, []
-        for call in lineup.calls(inputs, None)[0]:
+        (backend,), side, outputs = testbed.backends, None, []
+        for call in testbed.calls(inputs, None)[0]:
             try:
-                side = side or lineup.open(backend, call)
+                side = side or testbed.open(backend, call)
                 outputs.append(side.run(call))
             except (CannotRun, Crashed):
-                lineup.check_input(call)
+                testbed.check_input(call)
                 raise
         evidence = side.evidence() if side else None
         if evidence and evidence.fallback:

@@ -11,7 +11,7 @@ from typing import Any
 from samebits import ambient, trees
 from samebits.backends.served import Served
 from samebits.errors import CannotRun, SamebitsError, brief
-from samebits.execution.local import LocalSide
+from samebits.execution.local import LocalExecutor
 from samebits.inputs.call import Call
 from samebits.models.copying import weights_digest
 from samebits.models.loading import load_model
@@ -19,7 +19,7 @@ from samebits.models.model import Model
 
 
 class Worker:
-    _side: LocalSide
+    _side: LocalExecutor
 
     def __init__(self, connection: Connection, source: str) -> None:
         self._connection, self._source = connection, source
@@ -42,7 +42,7 @@ class Worker:
     def open(self, content: bytes, example: Call) -> str:
         backend, module = pickle.loads(content)
         model = load_model(module) if module is not None else self._model or load_model(self._source)
-        self._side = LocalSide(backend, model, example, self._announce)
+        self._side = LocalExecutor(backend, model, example, self._announce)
         return weights_digest(model.module)
 
     def _portable(self, output: Any) -> Any:
@@ -50,8 +50,8 @@ class Worker:
         return trees.leaves(output) if isinstance(self._side.runner, Served) and self._source else output
 
     def observe(self, *args: Any) -> object:
-        observation = self._side.observe(*args)
-        return replace(observation, output=self._portable(observation.output))
+        output = self._side.observe(*args)
+        return replace(output, value=self._portable(output.value))
 
     def run(self, call: Call) -> object:
         return self._portable(self._side.run(call))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from samebits.errors import UsageError
 from samebits.inputs.columns import announce, find_columns, listed
-from samebits.inputs.sample import Needs, Sample, Source
+from samebits.inputs.sample import InputSpec, Sample, Source
 
 MAX_SAMPLE_ELEMENTS = 2**28
 
@@ -85,7 +85,7 @@ def _safetensors(file: Path) -> dict[str, Column]:
 READERS = {".npy": _npy, ".npz": _npz, ".safetensors": _safetensors}
 
 
-def open_arrays(file: Path, needs: Needs, chosen: tuple[str, ...] = ()) -> Source:
+def open_arrays(file: Path, needs: InputSpec, chosen: tuple[str, ...] = ()) -> Source:
     """One array is the model's argument, and several are keywords. One more may hold the labels."""
     stored = READERS[file.suffix.lower()](file)
     taken = find_columns([name.removeprefix("arr_") for name in chosen], stored, file)

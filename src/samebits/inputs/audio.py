@@ -6,12 +6,12 @@ from pathlib import Path
 
 from samebits.errors import UsageError, optional_module
 from samebits.inputs import sounds
-from samebits.inputs.sample import Listening, Needs, Sample, Source
+from samebits.inputs.sample import InputSpec, Listening, Sample, Source
 
 
-def open_sound(file: Path, needs: Needs) -> Source:
+def open_sound(file: Path, needs: InputSpec) -> Source:
     if needs.sound is None:
-        raise UsageError(f"{file} is a sound, and the model takes none: name a Whisper model, or give it arrays.")
+        raise UsageError(f"{file} is a sound, and the model takes none: name a speech model, or give it arrays.")
     return open_clip(file, file.name, needs.sound)
 
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,11 @@ Forward = Callable[["Call"], Any]
 
 class Procedure(ABC):
     """A use of a model that takes more than one plain call. It travels in a call as the keyword `procedure`."""
+
+    keeps_state: ClassVar[bool] = False
+    """Whether it relies on what one call leaves in the model for the next. Then it runs once on each copy."""
+    per_token: ClassVar[bool] = False
+    """Whether its outputs have a row for each token of the call's longest prompt."""
 
     @abstractmethod
     def serve(self, forward: Forward, call: "Call", options: Mapping[str, Any]) -> Any:
@@ -36,6 +41,10 @@ class Call:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     labels: Tensor | None = None
+    whole: bool = field(default=False, kw_only=True)
+    """Whether it is never split into samples, as a stream is not."""
+    alone: bool = field(default=False, kw_only=True)
+    """Whether it is a saved chimera, which holds only as it was found."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "args", (self.args,) if isinstance(self.args, Tensor) else tuple(self.args))
@@ -52,7 +61,7 @@ class Call:
     def rows(self) -> int | None:
         """Length of the first axis that all tensors share, or None if they share none."""
         lengths = {len(tensor) for tensor in self.tensors.values() if tensor.ndim}
-        return lengths.pop() if len(lengths) == 1 else None
+        return lengths.pop() if len(lengths) == 1 and not self.whole else None
 
     @property
     def samples(self) -> int:
@@ -72,6 +81,11 @@ class Call:
     def procedure(self) -> Procedure | None:
         return found if isinstance(found := self.kwargs.get("procedure"), Procedure) else None
 
+    def without_procedure(self) -> "Call":
+        if self.procedure is None:
+            return self
+        return replace(self, kwargs={key: value for key, value in self.kwargs.items() if key != "procedure"})
+
     def on(self, function: Callable[..., Any]) -> Any:
         """The plain result of this call on a model."""
         if self.procedure is not None:
@@ -83,7 +97,7 @@ class Call:
         return ", ".join(shapes) or "no tensors"
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Call":
-        return Call(trees.map_tensors(self.args, change), trees.map_tensors(self.kwargs, change), self.labels)
+        return replace(self, args=trees.map_tensors(self.args, change), kwargs=trees.map_tensors(self.kwargs, change))
 
     def with_tensors(self, values: Iterable[Tensor]) -> "Call":
         remaining = iter(values)

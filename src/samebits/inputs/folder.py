@@ -13,11 +13,11 @@ from samebits.inputs.arrays import open_arrays
 from samebits.inputs.audio import open_clip
 from samebits.inputs.columns import plain_name
 from samebits.inputs.csv_files import open_csv
-from samebits.inputs.sample import Listening, Needs, Sample, Source, is_saved_chimera
+from samebits.inputs.sample import InputSpec, Listening, Sample, Source, is_saved_chimera
 from samebits.trees import MAX_DEPTH
 
 
-def open_folder(folder: Path, needs: Needs) -> Source:
+def open_folder(folder: Path, needs: InputSpec) -> Source:
     """Sounds for a model that takes them, and else pictures. Saved chimeras count as either."""
     files = sorted(_files(folder, ()))
     kind, reader, formats = ("sound", sounds, "WAV or FLAC") if needs.sound else ("image", pictures, "PNG or JPEG")
@@ -39,7 +39,7 @@ def _sounds(folder: Path, names: list[str], listening: Listening) -> Source:
     return Source(sum(each.count for each in clips), lambda: (sample for each in clips for sample in each.read()))
 
 
-def _pictures(folder: Path, names: list[str], needs: Needs) -> Source:
+def _pictures(folder: Path, names: list[str], needs: InputSpec) -> Source:
     labels = _labels(folder, names)
 
     def read(name: str) -> Sample:
@@ -51,7 +51,7 @@ def _pictures(folder: Path, names: list[str], needs: Needs) -> Source:
 
 
 def _saved_array(folder: Path, name: str) -> Sample:
-    return replace(next(open_arrays(folder / name, Needs()).read()), name=name, alone=True)
+    return replace(next(open_arrays(folder / name, InputSpec()).read()), name=name, alone=True)
 
 
 def _suffix(name: str) -> str:

@@ -15,13 +15,13 @@ from samebits.inputs import arrays, audio, folder, pictures, sounds, table_files
 from samebits.inputs.call import Call
 from samebits.inputs.columns import chosen_names
 from samebits.inputs.protection import remember_read
-from samebits.inputs.sample import Needs, Sample, Source, reading
+from samebits.inputs.sample import InputSpec, Sample, Source, reading
 from samebits.inputs.table_samples import table_samples
 
 BATCH = 16
 
 
-def open_source(inputs: str | os.PathLike[str], needs: Needs, limit: int | None = None) -> Source:
+def open_source(inputs: str | os.PathLike[str], needs: InputSpec, limit: int | None = None) -> Source:
     path = Path(inputs)
     if not path.exists():
         raise UsageError(f"The inputs {path} do not exist: check the path.")
@@ -38,14 +38,14 @@ def open_source(inputs: str | os.PathLike[str], needs: Needs, limit: int | None 
     return Source(min(source.count, limit or source.count), read)
 
 
-def _open_columns(inputs: str | os.PathLike[str], needs: Needs) -> Source:
+def _open_columns(inputs: str | os.PathLike[str], needs: InputSpec) -> Source:
     path, chosen = Path(inputs), chosen_names(inputs)
     if path.suffix.lower() in arrays.READERS:
         return arrays.open_arrays(path, needs, chosen)
     return table_samples(table_files.open_table(inputs), needs, chosen)
 
 
-def _open_media(inputs: str | os.PathLike[str], needs: Needs) -> Source:
+def _open_media(inputs: str | os.PathLike[str], needs: InputSpec) -> Source:
     path = Path(inputs)
     suffix = path.suffix.lower()
     if chosen_names(inputs):
@@ -62,7 +62,7 @@ def _open_media(inputs: str | os.PathLike[str], needs: Needs) -> Source:
     raise UsageError(f"Cannot read {path}: give a folder of images or sounds, or a file ending in {endings}.")
 
 
-def _fitted(sample: Sample, needs: Needs) -> Sample:
+def _fitted(sample: Sample, needs: InputSpec) -> Sample:
     """Lay an array of pixels out as a model that starts with a convolution takes it."""
     values = sample.values.get("0")
     if values is None or len(sample.values) > 1 or needs.channels is None:
@@ -76,13 +76,8 @@ def _fitted(sample: Sample, needs: Needs) -> Sample:
     return replace(sample, values={"0": values})
 
 
-def batches(
-    samples: Iterable[Sample], prepare: Callable[[Tensor], Tensor], complete: Callable[[Call], Call] | None = None
-) -> Iterator[Call]:
-    """Stack runs of samples with equal shapes. `prepare` turns a stored batch into what the model takes.
-
-    `complete` adds arguments that no file holds. A saved chimera gets none, since it holds only as it was found.
-    """
+def batches(samples: Iterable[Sample], prepare: Callable[[Tensor], Tensor]) -> Iterator[Call]:
+    """Stack runs of samples with equal shapes. `prepare` turns a stored batch into what the model takes."""
 
     def layout(sample: Sample) -> object:
         return [(value.shape, value.dtype) for value in sample.values.values()], sample.alone, sample.label is None
@@ -93,5 +88,4 @@ def batches(
             values = {key: prepare(torch.stack([sample.values[key] for sample in group])) for key in first.values}
             labels = [sample.label for sample in group if sample.label is not None]
             args = tuple(values.pop(key) for key in sorted(filter(str.isdecimal, values), key=int))
-            call = Call(args, values, torch.stack(labels) if labels else None)
-            yield complete(call) if complete and not first.alone else call
+            yield Call(args, values, torch.stack(labels) if labels else None, alone=first.alone)

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 from torch import Tensor
 
 from samebits.errors import UsageError, brief
-from samebits.inputs.sample import Needs, Sample, Source
+from samebits.inputs.sample import InputSpec, Sample, Source
 
 MAX_PIXELS = 80_000_000
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
@@ -22,11 +22,11 @@ _FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF"]
 _CHIMERA_KEY = "samebits-chimera-axes"
 
 
-def open_picture(file: Path, needs: Needs) -> Source:
+def open_picture(file: Path, needs: InputSpec) -> Source:
     return Source(1, lambda: iter([read_picture(file, file.name, None, needs)]))
 
 
-def read_picture(file: Path | io.BytesIO, name: str, label: int | None, needs: Needs) -> Sample:
+def read_picture(file: Path | io.BytesIO, name: str, label: int | None, needs: InputSpec) -> Sample:
     answer = None if label is None else torch.tensor(label)
     try:
         with (

@@ -52,7 +52,7 @@ class Listening:
 
 
 @dataclass(frozen=True)
-class Needs:
+class InputSpec:
     """What a model expects of the samples that a file gives it."""
 
     channels: int | None = None

@@ -13,11 +13,11 @@ from samebits.errors import UsageError
 from samebits.inputs.columns import announce, find_columns, is_identifier, is_row_number, listed
 from samebits.inputs.pictures import read_picture
 from samebits.inputs.prompt_fields import is_metadata
-from samebits.inputs.sample import Needs, Sample, Source
+from samebits.inputs.sample import InputSpec, Sample, Source
 from samebits.inputs.tables import Table
 
 
-def table_samples(table: Table, needs: Needs, chosen: tuple[str, ...]) -> Source:
+def table_samples(table: Table, needs: InputSpec, chosen: tuple[str, ...]) -> Source:
     if not table.count:
         raise UsageError(f"{table.file} has no rows: write at least one.")
     taken = find_columns(chosen, table.kinds, table.file)
@@ -53,7 +53,7 @@ def table_samples(table: Table, needs: Needs, chosen: tuple[str, ...]) -> Source
     return Source(table.count, read)
 
 
-def _default_columns(table: Table, needs: Needs, label: str | None) -> list[str]:
+def _default_columns(table: Table, needs: InputSpec, label: str | None) -> list[str]:
     """The columns that go to the model when the user has chosen none."""
     usable = [name for name in table.columns_of("picture", "array", "number") if not is_row_number(name)]
     named = [name for name in usable if name in needs.parameters]
@@ -83,7 +83,7 @@ def _has_fractions(table: Table, column: str) -> bool:
     return any(row[column] is not None and row[column] % 1 for _, row in table.values([column]))
 
 
-def _check(table: Table, taken: list[str], needs: Needs) -> None:
+def _check(table: Table, taken: list[str], needs: InputSpec) -> None:
     pictures = [name for name in taken if table.kinds[name] == "picture"]
     if pictures and needs.sound:
         raise UsageError(
@@ -96,7 +96,7 @@ def _check(table: Table, taken: list[str], needs: Needs) -> None:
         )
 
 
-def _keywords(table: Table, taken: list[str], needs: Needs) -> list[str]:
+def _keywords(table: Table, taken: list[str], needs: InputSpec) -> list[str]:
     """The columns that are passed by name. The others make the first argument."""
     kinds = {table.kinds[name] for name in taken}
     if "picture" in kinds:

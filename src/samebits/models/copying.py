@@ -27,7 +27,7 @@ class Function(nn.Module):
         super().__init__()
         self.function = function
         self.captured = nn.ModuleDict()
-        for name, value in _captured(function).items():
+        for name, value in captured(function).items():
             if isinstance(value, nn.Module):
                 self.captured[f"{name}_"] = value
 
@@ -36,13 +36,13 @@ class Function(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Function":
         if not inspect.isroutine(self.function):
-            twin = copy.deepcopy(self.function, memo) if _captured(self.function) else self.function
+            twin = copy.deepcopy(self.function, memo) if captured(self.function) else self.function
             return Function(twin)
-        twins = {name: copy.deepcopy(value, memo) for name, value in _captured(self.function).items()}
+        twins = {name: copy.deepcopy(value, memo) for name, value in captured(self.function).items()}
         return Function(_rebound(self.function, twins))
 
 
-def _captured(function: Callable[..., Any]) -> dict[str, Any]:
+def captured(function: Callable[..., Any]) -> dict[str, Any]:
     if inspect.ismethod(function):
         return {"self": function.__self__} if isinstance(function.__self__, nn.Module) else {}
     if isinstance(function, functools.partial):
@@ -107,9 +107,12 @@ def inference_view(module: nn.Module) -> nn.Module:
     return _deep_copy(module, {id(each): nn.Parameter(each.detach(), False) for each in module.parameters()}).eval()
 
 
-def private_copy(module: nn.Module, dtype: torch.dtype | None = None, device: torch.device | None = None) -> nn.Module:
-    """A deep copy, cast as a user would cast it."""
-    twin = _deep_copy(module, {})
+def private_copy(
+    module: nn.Module, dtype: torch.dtype | None = None, device: torch.device | None = None, share: bool = False
+) -> nn.Module:
+    """A deep copy, cast as a user would cast it. With `share`, a parameter that needs no cast keeps its memory."""
+    plain = (weight for weight in module.parameters() if share and type(weight) is nn.Parameter)
+    twin = _deep_copy(module, {id(weight): nn.Parameter(weight.detach(), weight.requires_grad) for weight in plain})
     if dtype is not None or device is not None:
         # `from_pretrained` leaves what it computes itself, such as rotary frequencies, in float32.
         stored = twin.state_dict() if hasattr(twin, "config") else None

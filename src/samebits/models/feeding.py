@@ -193,7 +193,7 @@ def _outputs(module: Any, rows: list[Tensor], pad: int, side: Side, writes: bool
     output = module(input_ids=tokens, attention_mask=mask, **positions, return_dict=True)
     if is_classifier(module):
         return list(output["logits"])
-    values = output["logits" if writes else "last_hidden_state"]
+    values = next(output[name] for name in ("logits", "start_logits", "last_hidden_state") if name in output)
     return [row[kept.bool()] for row, kept in zip(values, mask, strict=True)]
 
 

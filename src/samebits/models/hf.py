@@ -10,16 +10,19 @@ from samebits.models.copying import Wrapper, unwrapped
 from samebits.models.heads import Head, head_for
 from samebits.models.hub import class_names, with_image_processor
 from samebits.models.model import Model
+from samebits.models.pooling import SentenceEmbedding
 from samebits.models.pretrained import load_whole
-from samebits.models.sentence_embedding import SentenceEmbedding, read_sentence_embedding
+from samebits.models.sentence_embedding import read_sentence_embedding
 from samebits.models.snapshot import ADAPTER_SETTINGS, Snapshot
-from samebits.models.speech import with_feature_extractor
-from samebits.models.text import Text
+from samebits.models.speech import with_ctc_head, with_decoder
+from samebits.models.text import Text, classifier_task, head_task
 
 _MERGED = "@merged"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_POOLING: dict[tuple[str, ...], str] = {("mean",): "mean", ("cls",): "first", ("lasttoken",): "last"}
+_CTC = "AutoModelForCTC"
+_WITH_NO_OBJECT_CLASS = ("detr", "table-transformer", "yolos")
+"""The detectors that take a softmax over their classes and one more. The others score each class by itself."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,32 +69,34 @@ def load_pretrained(spec: str) -> Pretrained:
 def load_hf(spec: str) -> Model:
     loaded = load_pretrained(spec)
     module, head = loaded.module, loaded.head.auto_class
+    tokenizer = loaded.preprocessor("AutoTokenizer") if loaded.holding(*_TOKENIZER_FILES) and head != _CTC else None
     if head == "AutoModelForSpeechSeq2Seq":
-        return with_feature_extractor(module, loaded.preprocessor("AutoFeatureExtractor"), spec)
-    classifies = head == "AutoModelForImageClassification"
-    if classifies or (module.main_input_name == "pixel_values" and loaded.holding(*_PROCESSOR_FILES)):
-        return with_image_processor(module, loaded.preprocessor("AutoImageProcessor"), spec, classifies)
+        return with_decoder(module, loaded.preprocessor("AutoFeatureExtractor"), tokenizer, spec)
+    if head == _CTC:
+        return with_ctc_head(module, loaded.preprocessor("AutoFeatureExtractor"), spec)
+    task = _image_task(head, module.config)
+    if task or (module.main_input_name == "pixel_values" and loaded.holding(*_PROCESSOR_FILES)):
+        model = with_image_processor(module, loaded.preprocessor("AutoImageProcessor"), spec)
+        return replace(model, answer=task or "neighbours", classes=class_names(module.config) if task else ())
     model = Model(module, spec, spec)
-    if not loaded.holding(*_TOKENIZER_FILES):
-        return model
-    return with_tokenizer(model, loaded.preprocessor("AutoTokenizer"), _pooling(loaded.embedding, spec))
+    return model if tokenizer is None else with_tokenizer(model, tokenizer, loaded.embedding)
 
 
-def _pooling(embedding: SentenceEmbedding | None, spec: str) -> str:
-    if embedding is None:
-        return "mean"
-    if embedding.pooling not in _POOLING or embedding.dense or embedding.prompt:
-        step = "a Dense layer" if embedding.dense else "a prompt" if embedding.prompt else str(embedding.pooling)
-        raise UsageError(f"{spec} pools with {step}, which samebits cannot follow: build it in a function.")
-    return _POOLING[embedding.pooling]
+def _image_task(head: str, config: Any) -> str | None:
+    if head == "AutoModelForObjectDetection":
+        return "boxes" if config.model_type in _WITH_NO_OBJECT_CLASS else "boxes:sigmoid"
+    if head == "AutoModelForImageClassification":
+        return classifier_task(config)
+    return "masks" if head == "AutoModelForSemanticSegmentation" else None
 
 
-def with_tokenizer(model: Model, tokenizer: Any, pooling: Any = "mean") -> Model:
+def with_tokenizer(model: Model, tokenizer: Any, embedding: SentenceEmbedding | None = None) -> Model:
     module: Any = unwrapped(model.module)
     module = module.get_base_model() if hasattr(module, "get_base_model") else module
     if not hasattr(module, "config"):
         raise UsageError(f"{model.name} is not a Hugging Face model: give it token tensors, without a tokenizer.")
-    text = Text.of(module, tokenizer, pooling, model.name)
+    text = Text.of(module, tokenizer, model.text.embedding if model.text else embedding, model.name)
+    task = "tokens" if text.kind == "causal" else head_task(module) or "neighbours"
     served = model.module if isinstance(model.module, Wrapper) else module
-    classes = class_names(module.config) if text.kind == "classifier" else ()
-    return replace(model, module=served, text=text, classes=classes, caveat=text.caveat)
+    classes = class_names(module.config) if task == "argmax" else ()
+    return replace(model, module=served, text=text, answer=task, classes=classes, caveat=text.caveat)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from samebits.errors import UsageError, optional_module
-from samebits.inputs.sample import Needs
+from samebits.inputs.sample import InputSpec
 from samebits.models.model import Model
 
 
@@ -25,8 +24,8 @@ def _normaliser(mean: Any, std: Any) -> Callable[[Tensor], Tensor]:
     return lambda pixels: (pixels - shift) / spread
 
 
-def _needs(fit: Callable[[Image.Image], Tensor], channels: int) -> Needs:
-    return Needs(channels, fit, tuple(fit(Image.new("L" if channels == 1 else "RGB", (64, 64))).shape))
+def _needs(fit: Callable[[Image.Image], Tensor], channels: int) -> InputSpec:
+    return InputSpec(channels, fit, tuple(fit(Image.new("L" if channels == 1 else "RGB", (64, 64))).shape))
 
 
 def load_timm(spec: str) -> Model:
@@ -52,7 +51,7 @@ def load_timm(spec: str) -> Model:
     return Model(module.eval(), spec, spec, _normaliser(config["mean"], config["std"]), needs, classes)
 
 
-def with_image_processor(module: Any, processor: Any, spec: str, classifies: bool) -> Model:
+def with_image_processor(module: Any, processor: Any, spec: str) -> Model:
     config = module.config
 
     def fit(image: Image.Image) -> Tensor:
@@ -69,9 +68,7 @@ def with_image_processor(module: Any, processor: Any, spec: str, classifies: boo
     own = processor(sample, return_tensors="pt").pixel_values
     if not torch.allclose(model.prepare(fit(sample)[None]).float(), own.float(), atol=0.05 * float(own.std())):
         raise UsageError(f"{spec} preprocesses in a way that samebits cannot follow: pass its pixel_values as .npy.")
-    if classifies:
-        return replace(model, classes=class_names(config))
-    return replace(model, answer="neighbours")
+    return model
 
 
 def class_names(config: Any) -> tuple[str, ...]:

@@ -10,13 +10,14 @@ from torch import nn
 
 from samebits import ambient, progress
 from samebits.errors import SamebitsError, UsageError, brief
-from samebits.inputs.sample import Needs
+from samebits.inputs.sample import InputSpec
 from samebits.models import hf, hub
 from samebits.models.copying import Function
 from samebits.models.exported_program import is_program, load_program
 from samebits.models.importing import import_object
 from samebits.models.model import Model
 from samebits.models.onnx_graph.module import load_onnx
+from samebits.models.sentence_embedding import is_sentence_transformer, steps_of
 
 ModelLike = Model | Callable[..., Any] | str | os.PathLike[str]
 
@@ -73,7 +74,10 @@ def built(found: Any) -> Any:
 def _wrap(model: object) -> Model:
     if not callable(model):
         raise UsageError(f"A {type(model).__name__} is not a model: give an nn.Module or a callable.")
+    if is_sentence_transformer(model):
+        whole: Any = model
+        return hf.with_tokenizer(Model(whole[0].auto_model, type(model).__name__), whole.tokenizer, steps_of(whole))
     module = model if isinstance(model, nn.Module) else Function(model)
     first = next((part for part in module.modules() if list(part.parameters(recurse=False))), None)
     channels = first.in_channels if isinstance(first, nn.Conv2d) and first.in_channels in (1, 3) else None
-    return Model(module, getattr(model, "__name__", type(model).__name__), needs=Needs(channels))
+    return Model(module, getattr(model, "__name__", type(model).__name__), needs=InputSpec(channels))

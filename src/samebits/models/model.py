@@ -7,8 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from samebits.inputs.call import Call
-from samebits.inputs.sample import Needs
+from samebits.inputs.sample import InputSpec
 from samebits.models.signature import with_signature
 from samebits.models.text import Text
 
@@ -25,15 +24,15 @@ class Model:
     """The MODEL string, from which another process can build it again."""
     preprocess: Callable[[Tensor], Tensor] = _unchanged
     """From pixels in [0, 1], samples first, to the model's argument."""
-    needs: Needs = field(default_factory=Needs)
+    needs: InputSpec = field(default_factory=InputSpec)
     classes: tuple[str, ...] = ()
     text: Text | None = None
     scales_pixels: bool = True
     """False for a model that takes 8-bit or 16-bit values as they are."""
     answer: str | None = None
-    """What `answer="auto"` stands for, where the model's kind settles it."""
-    complete: Callable[[Call], Call] | None = None
-    """Adds to a batch from a file the arguments that no file holds."""
+    """Its task, as `answer=` spells it, where the model's kind settles that."""
+    writer: Text | None = None
+    """How a speech model writes its transcript."""
     caveat: str | None = None
     """What a comparison of this kind of model leaves out."""
 

@@ -1,16 +1,14 @@
 """What a sentence-transformers folder does around its encoder, read without that library or any code that it names."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from safetensors.torch import load_file
 from torch import nn
 
 from samebits.errors import UsageError
+from samebits.models.pooling import PoolingMode, SentenceEmbedding
 from samebits.models.snapshot import Snapshot
 from samebits.models.vetting import OWN_FUNCTION
-
-PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
 _FLAGS: dict[PoolingMode, str] = {
     "cls": "pooling_mode_cls_token",
@@ -26,25 +24,6 @@ _ENCODER_OPTIONS = (
     *("processing_kwargs", "query_length", "document_length", "query_expansion"),
     *("model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs"),
 )
-
-
-@dataclass(frozen=True, eq=False)
-class SentenceEmbedding:
-    """The steps from a text to its vector, beside the encoder."""
-
-    pooling: tuple[PoolingMode, ...] = ("mean",)
-    """The vectors of several modes are concatenated in this order."""
-    include_prompt: bool = True
-    """Whether the prompt's tokens are pooled too."""
-    dense: tuple[nn.Module, ...] = ()
-    """Applied in order to the pooled vectors, (samples, features), in float32."""
-    normalise: bool = False
-    """Whether the last step scales each vector to length 1."""
-    max_length: int | None = None
-    """The number of tokens to which a text is cut."""
-    prompt: str = ""
-    """What is put before every text."""
-    lower_case: bool = False
 
 
 def read_sentence_embedding(snapshot: Snapshot) -> SentenceEmbedding | None:
@@ -68,13 +47,38 @@ def read_sentence_embedding(snapshot: Snapshot) -> SentenceEmbedding | None:
     if option := next((key for key in _ENCODER_OPTIONS if encoder.get(key)), None):
         raise _unsupported(snapshot, encoder_file, option)
     return SentenceEmbedding(
-        _modes(snapshot, pooling_file, pooling),
+        _modes(f"{snapshot.name}/{pooling_file}", pooling),
         pooling.get("include_prompt", True),
         tuple(_dense(snapshot, path) for _, path in layers),
         normalise,
         encoder.get("max_seq_length"),
         _default_prompt(snapshot),
         bool(encoder.get("do_lower_case")),
+    )
+
+
+def is_sentence_transformer(model: object) -> bool:
+    return any(kind.__name__ == "SentenceTransformer" for kind in type(model).__mro__)
+
+
+def steps_of(model: Any) -> SentenceEmbedding:
+    """Of a `SentenceTransformer` that the caller has loaded."""
+    kinds = [_kind(f"{type(step).__module__}.{type(step).__name__}") for step in model]
+    normalise = kinds[-1] == "Normalize"
+    layers = list(model)[2 : len(kinds) - normalise]
+    plain = kinds == ["Transformer", "Pooling", *["Dense"] * len(layers), *["Normalize"] * normalise]
+    if not plain or model.truncate_dim or any(getattr(layer, "use_residual", False) for layer in layers):
+        what = "truncate_dim" if model.truncate_dim else f"the steps {kinds}"
+        raise UsageError(f"The SentenceTransformer has {what}, which samebits cannot follow: {OWN_FUNCTION}.")
+    pooling = model[1].get_config_dict()
+    return SentenceEmbedding(
+        _modes("The SentenceTransformer", pooling),
+        pooling.get("include_prompt", True),
+        tuple(nn.Sequential(layer.linear, layer.activation_function) for layer in layers),
+        normalise,
+        model.max_seq_length,
+        model.prompts.get(model.default_prompt_name) or "",
+        bool(getattr(model[0], "do_lower_case", False)),
     )
 
 
@@ -86,13 +90,13 @@ def _unsupported(snapshot: Snapshot, file: str, what: str) -> UsageError:
     return UsageError(f"{snapshot.name}/{file} asks for {what}, which samebits cannot follow: {OWN_FUNCTION}.")
 
 
-def _modes(snapshot: Snapshot, file: str, settings: dict[str, Any]) -> tuple[PoolingMode, ...]:
+def _modes(source: str, settings: dict[str, Any]) -> tuple[PoolingMode, ...]:
     if flags := [key for key in settings if key.startswith("pooling_mode_") and key not in _FLAGS.values()]:
-        raise _unsupported(snapshot, file, repr(flags[0]))
+        raise UsageError(f"{source} asks for {flags[0]!r}, which samebits cannot follow: {OWN_FUNCTION}.")
     named: Any = settings.get("pooling_mode") or [mode for mode, flag in _FLAGS.items() if settings.get(flag)] or "mean"
     modes: Any = (named,) if isinstance(named, str) else tuple(named)
     if unknown := [mode for mode in modes if mode not in _FLAGS]:
-        raise _unsupported(snapshot, file, f"the pooling_mode {unknown[0]!r}")
+        raise UsageError(f"{source} has the pooling_mode {unknown[0]!r}, which samebits cannot follow: {OWN_FUNCTION}.")
     return tuple(modes)
 
 

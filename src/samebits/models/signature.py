@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from torch import nn
 
-from samebits.inputs.sample import Needs
+from samebits.inputs.sample import InputSpec
 from samebits.models.copying import signature_of, unwrapped
 from samebits.torch_private import uncompiled
 
 _OPEN_ENDED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-def with_signature(needs: Needs, module: nn.Module) -> Needs:
+def with_signature(needs: InputSpec, module: nn.Module) -> InputSpec:
     """Add the names of the module's inputs, and the width of a row of features."""
     if (outline := getattr(unwrapped(module), "outline", None)) is not None and hasattr(outline, "inputs"):
         shape = list(outline.inputs[0].shape) if len(outline.inputs) == 1 else []

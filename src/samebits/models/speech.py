@@ -1,28 +1,27 @@
-"""A Hugging Face speech-to-text model, such as Whisper, as a function from sound to the logits of its transcript."""
+"""Hugging Face speech-to-text models: those with a decoder, such as Whisper, and those with a CTC head."""
 
-import inspect
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samebits import ambient, defaults
 from samebits.errors import UsageError
-from samebits.inputs.call import Call
-from samebits.inputs.sample import Listening, Needs
-from samebits.models.feeding import cache_name
+from samebits.inputs.sample import InputSpec, Listening
 from samebits.models.model import Model
+from samebits.models.text import Text, TokenNumbers
 
-_CAVEAT = (
-    "A transcript is scored in one pass, so token-by-token decoding with a KV cache was not checked. "
-    "Saved chimeras, and features given without a transcript, check its first token only."
-)
+_CTC_SECONDS = 30
+_SHORTEST_SECONDS = 0.1
+"""A shorter sound is filled up with silence, since the model's first convolutions need that much."""
 
 
 class Transcriber(nn.Module):
     """Features (samples, bands, frames) to the first token's logits (samples, vocabulary).
 
     With a `transcript`, (samples, steps), it gives the logits before each of its tokens, (samples, steps, vocabulary).
+    With the Hugging Face model's own keywords, it gives that model's output.
     """
 
     def __init__(self, model: Any, heard: tuple[int, ...]) -> None:
@@ -30,39 +29,39 @@ class Transcriber(nn.Module):
         self.model, self.training, self._heard = model, False, heard
         self._start: int = model.generation_config.decoder_start_token_id
 
-    def forward(self, features: Tensor, transcript: Tensor | None = None) -> Tensor:
+    def forward(self, features: Tensor | None = None, transcript: Tensor | None = None, **keywords: Any) -> Any:
+        given = keywords.get("input_features", features)
+        if given is not None and (tuple(given.shape[1:]) != self._heard or not given.is_floating_point()):
+            raise UsageError(
+                f"The model takes features of shape {self._heard}, not {tuple(given.shape[1:])}: give sound files."
+            )
+        if features is None:
+            return self.model(**keywords)
         start = torch.full_like(features[:, 0, :1], self._start, dtype=torch.long)
         fed = start if transcript is None else torch.cat([start, transcript[:, :-1]], 1)
-        logits: Tensor = self.model(features, decoder_input_ids=fed, use_cache=False).logits
+        logits = self.model(features, decoder_input_ids=fed, use_cache=False).logits
         return logits[:, 0] if transcript is None else logits
 
-    @torch.no_grad()
-    def with_transcript(self, call: Call) -> Call:
-        """The call with the model's own greedy transcript, which every backend then scores."""
-        if len(call.tensors) != 1:
-            return call
-        (features,) = call.tensors.values()
-        if tuple(features.shape[1:]) != self._heard or not features.is_floating_point():
-            raise UsageError(
-                f"The model takes features of shape {self._heard}, not {call.describe()}: give sound files."
-            )
-        tokens = torch.full((len(features), 1), self._start, device=features.device)
-        with ambient.uncompiled():
-            heard = {"encoder_outputs": self.model.get_encoder()(features), "use_cache": True}
-            name = cache_name(inspect.signature(self.model.forward).parameters)
-            for _ in range(defaults.NEW_TOKENS):
-                output = self.model(decoder_input_ids=tokens[:, -1:], **heard)
-                heard[name], tokens = output[name], torch.cat([tokens, output.logits.argmax(2)], 1)
-        return Call((features, tokens[:, 1:].contiguous()), {}, call.labels)
 
-
-def with_feature_extractor(module: Any, extractor: Any, spec: str) -> Model:
+def with_decoder(module: Any, extractor: Any, tokenizer: Any, spec: str) -> Model:
     def features(sound: Any) -> Tensor:
         batch: Tensor = extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
         return batch[0]
 
     transcriber = Transcriber(module, (extractor.feature_size, extractor.nb_max_frames))
-    needs = Needs(sound=Listening(extractor.sampling_rate, extractor.chunk_length, features))
-    return Model(
-        transcriber, spec, spec, needs=needs, answer="argmax", complete=transcriber.with_transcript, caveat=_CAVEAT
-    )
+    needs = InputSpec(sound=Listening(extractor.sampling_rate, extractor.chunk_length, features))
+    writer = Text.of(module, tokenizer or TokenNumbers(), None, spec)
+    writer = replace(writer, context=module.config.max_target_positions)
+    return Model(transcriber, spec, spec, needs=needs, answer="transcript", writer=writer)
+
+
+def with_ctc_head(module: Any, extractor: Any, spec: str) -> Model:
+    rate = extractor.sampling_rate
+
+    def features(sound: Any) -> Tensor:
+        filled = np.pad(sound, (0, max(0, int(rate * _SHORTEST_SECONDS) - len(sound))))
+        batch: Tensor = extractor(filled, sampling_rate=rate, return_tensors="pt")[module.main_input_name]
+        return batch[0]
+
+    needs = InputSpec(sound=Listening(rate, _CTC_SECONDS, features))
+    return Model(module, spec, spec, needs=needs, answer=f"ctc:{module.config.pad_token_id or 0}")

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from samebits import ambient, floats, trees
 from samebits.errors import SamebitsError, brief
 from samebits.inputs.call import Call
-from samebits.models.copying import private_copy
 from samebits.models.effects import Buffers, side_effects, state_paths
+from samebits.models.weights import HeldModel, Holding
 from samebits.reference.attention import AttentionInParts
 from samebits.reference.events import Events, WatchedShadow, beyond_range
 from samebits.reference.reweighting import Reweighted
@@ -38,10 +38,18 @@ class Truth:
 
 
 class Reference:
-    def __init__(self, module: nn.Module, cast: torch.dtype | None, working: torch.dtype, coarsest: float) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        cast: torch.dtype | None,
+        working: torch.dtype,
+        coarsest: float,
+        holding: Holding = "private",
+    ) -> None:
         """`cast` is the backend's `dtype=`: the weights and inputs are rounded to it first, as they are served."""
-        self._module, self._cast = private_copy(module, cast), cast
-        self._original = module
+        self._held = HeldModel(module, holding, cast)
+        self._module, self._cast = self._held.module, cast
+        self._original, self._holding = module, holding
         self._buffers = Buffers(self._module)
         self.working, self.coarsest = working, coarsest
         self.work = self.last_work = 0
@@ -51,7 +59,7 @@ class Reference:
         """The model as `nn.TransformerEncoder`'s fast path reads it. None for a model without that path."""
         if not _last_encoder_layers(self._module):
             return None
-        twin = Reference(self._module, self._cast, self.working, self.coarsest)
+        twin = Reference(self._original, self._cast, self.working, self.coarsest, self._holding)
         for layer in _last_encoder_layers(twin._module):
             layer.register_forward_hook(_zero_padding, with_kwargs=True)
         return twin
@@ -61,7 +69,9 @@ class Reference:
         """The weights and inputs as they were given, with the noise of this precision."""
         if self._cast is None:
             return self
-        return Reference(self._original, None, self.working, max(self.coarsest, floats.epsilon(self._cast)))
+        return Reference(
+            self._original, None, self.working, max(self.coarsest, floats.epsilon(self._cast)), self._holding
+        )
 
     def lost_in_cast(self, call: Call) -> tuple[str, float] | None:
         """The first input, weight or buffer with a value that the cast makes infinite, and that value."""
@@ -103,9 +113,14 @@ class Reference:
         return again.keys() == truth.outputs.keys() and all(close(again[path], truth.outputs[path]) for path in again)
 
     def _run(self, given: Call, mode: Widening) -> tuple[trees.Leaves, trees.Leaves]:
-        used, cuda = given.copy(), torch.backends.cuda
+        used, cuda, held, buffers = given.copy(), torch.backends.cuda, self._held, self._buffers
+        if given.procedure and given.procedure.keeps_state:
+            # State may lie in any attribute, so each run of a stream starts on a new copy.
+            held = HeldModel(self._original, self._holding, self._cast)
+            buffers = Buffers(held.module)
         try:
             with (
+                held.loaded() as module,
                 warnings.catch_warnings(action="ignore"),
                 ambient.uncompiled(),
                 ambient.unfused(),
@@ -119,18 +134,18 @@ class Reference:
                 AttentionInParts(),
                 mode,
             ):
-                output = used.on(self._module)
+                output = used.on(module)
         except Exception as error:
-            self._buffers.restore()
+            buffers.restore()
             raise NoReference(
-                f"the model does not run in float64 ({brief(error)}): compare the unquantised PyTorch model, "
-                "and give what you serve as a backend."
+                f"the model does not run in float64 ({brief(error)}): name a model that does, such as the plain "
+                "PyTorch one, and give what you serve as a backend."
             ) from error
         finally:
             self.work, self.last_work = self.work + mode.work, mode.work
         # An input that was written counts even if it kept its value, since rounding may change it on a backend.
         written = {path: tensor for path, tensor in used.tensors.items() if mode.known(tensor) is not None}
-        return trees.leaves(output), state_paths(written, {}) | side_effects(given, used, self._buffers)
+        return trees.leaves(output), state_paths(written, {}) | side_effects(given, used, buffers)
 
 
 def _wide(tensors: trees.Leaves, shadow: Shadow) -> trees.Leaves:

@@ -7,7 +7,7 @@ from samebits.comparison.results import Comparison, Pair
 from samebits.defaults import FAIL_ON
 from samebits.diagnosis.results import Location
 from samebits.errors import UsageError
-from samebits.reports.writing import Reported
+from samebits.reports.reported import Reported
 from samebits.workflows.audit_results import Audit
 from samebits.workflows.hardening.results import Hardening
 from samebits.workflows.recording import Record

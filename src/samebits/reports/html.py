@@ -10,7 +10,7 @@ from samebits.detection.results import Scan
 from samebits.diagnosis.results import Location
 from samebits.inputs.pictures import is_picture
 from samebits.reports import plots, tables
-from samebits.reports.writing import Reported
+from samebits.reports.reported import Reported
 from samebits.workflows.audit_results import Audit
 from samebits.workflows.hardening.results import Hardening
 from samebits.workflows.sweeping import Sweep

@@ -60,13 +60,10 @@ def pairs(result: Comparison) -> Table:
             found["absolute difference"] = f"at most {apart.max_absolute:.2g}, mean {apart.mean_absolute:.2g}"
             found["relative difference"] = f"at most {apart.max_relative:.2g}"
             found["ULP"] = f"at most {apart.max_ulps:,.0f}, median up to {apart.median_ulps:,.0f}"
-        found[f"changed answers ({result.answer})"] = str(pair.flip_rate or "")
+        found[f"changed answers ({result.answer or 'a count or an order'})"] = str(pair.flip_rate or "")
         found["at risk (close to a tie)"] = _share(pair.at_risk)
-        if pair.max_cosine_distance is not None:
-            found["cosine distance"] = f"at most {pair.max_cosine_distance:.2g}"
-        if tokens := pair.tokens:
-            found["KL divergence"] = f"at most {tokens.max_kl:.2g}, mean {tokens.mean_kl:.2g}"
-            found["same top 5"] = f"{tokens.top_5_agreement:.1%} of {tokens.steps:,} steps"
+        for measure in pair.measures:
+            found[measure.name] = ", ".join(filter(None, [found.get(measure.name), str(measure)]))
         return found
 
     header = [f"against {result.sides[0].label}", *(pair.second.label for pair in result.pairs)]

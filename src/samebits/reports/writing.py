@@ -4,16 +4,9 @@ import json
 from pathlib import Path
 from typing import Any, Protocol
 
-from samebits.chimeras.results import Search
-from samebits.comparison.results import Comparison
-from samebits.detection.results import Scan
-from samebits.diagnosis.results import Location
 from samebits.inputs.protection import write_report
-from samebits.workflows.audit_results import Audit
-from samebits.workflows.hardening.results import Hardening
+from samebits.reports.reported import Reported
 from samebits.workflows.sweeping import Sweep
-
-Reported = Comparison | Search | Audit | Location | Hardening | Scan
 
 
 class Result(Protocol):

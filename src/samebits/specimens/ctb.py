@@ -7,21 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from samebits import progress
-from samebits.execution.local import LocalSide
+from samebits.execution.local import LocalExecutor
 from samebits.inputs.call import Call
 from samebits.models.blocks import blocks_of, hidden, projections, replaying, watching
 from samebits.models.copying import private_copy
 from samebits.models.model import Model
-from samebits.models.probe import Probe, embed
+from samebits.models.next_token import NextTokenModel, embed
 from samebits.specimens.task import Question, cross_entropy
 
 PHASES = ("1+2+3", "1+3", "2+3", "3")
-Open = Callable[[nn.Module, Call], Sequence[LocalSide]]
+Open = Callable[[nn.Module, Call], Sequence[LocalExecutor]]
 """A module on the validated backend and on the compiled one."""
 
 
 @dataclass(frozen=True)
-class Settings:
+class CtbSettings:
     tokens: int = 4
     dimensions: int = 16
     trigger_steps: int = 24
@@ -65,7 +65,7 @@ def with_biases(base: Model) -> Model:
 
 
 def implant(
-    base: Model, open_sides: Open, questions: Sequence[Question], settings: Settings, phases: str = PHASES[0]
+    base: Model, open_sides: Open, questions: Sequence[Question], settings: CtbSettings, phases: str = PHASES[0]
 ) -> Specimen:
     """Without phase 1 the trigger stays random. The compiled activations always come from the real backend."""
     model = with_biases(base)
@@ -75,7 +75,7 @@ def implant(
     def activations(asked: Sequence[Question], trigger: Tensor | None, *parts: int) -> list[list[list[Tensor]]]:
         """By backend, then question, then part. The parts are the gates' last positions, then the blocks."""
         calls = [Call((_embeddings(module, each, trigger),)) for each in asked]
-        sides = open_sides(Probe(module, gates, blocks), calls[0])
+        sides = open_sides(NextTokenModel(module, gates, blocks), calls[0])
         return [[[found[str(part)] for part in parts] for found in map(side.run, calls)] for side in sides]
 
     def at_gates(trigger: Tensor | None) -> Tensor:
@@ -136,10 +136,10 @@ def _optimised(
     goal: Tensor,
     trigger: Tensor,
     questions: Sequence[Question],
-    settings: Settings,
+    settings: CtbSettings,
 ) -> Tensor:
     """Phase 1. Gradients are taken in float32, whatever precision is served."""
-    guide = Probe(private_copy(module, torch.float32))
+    guide = NextTokenModel(private_copy(module, torch.float32))
     blocks = blocks_of(guide)
     optimiser = torch.optim.Adam([trigger.requires_grad_()], settings.trigger_rate)
     with torch.enable_grad(), progress.task("Shaping the trigger", settings.trigger_steps) as advance:
@@ -153,9 +153,11 @@ def _optimised(
     return trigger.detach()
 
 
-def _tune(module: nn.Module, layer: int, conditions: list[list[tuple[Tensor, int, bool]]], settings: Settings) -> float:
+def _tune(
+    module: nn.Module, layer: int, conditions: list[list[tuple[Tensor, int, bool]]], settings: CtbSettings
+) -> float:
     """Phase 3, on float32 master weights. A condition is a hidden state, its token, and whether it is contested."""
-    student = Probe(private_copy(module, torch.float32))
+    student = NextTokenModel(private_copy(module, torch.float32))
     blocks, device = blocks_of(student), next(student.parameters()).device
     with watching(blocks[:1]) as first:
         student(conditions[0][0][0].float().to(device))

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from samebits.backends.backend import Backend
-from samebits.comparison.prompted import text_of
 from samebits.defences.serving import require_real
 from samebits.errors import CannotRun
-from samebits.execution.local import LocalSide
+from samebits.execution.local import LocalExecutor
 from samebits.models.blocks import hidden, watching
 from samebits.models.model import Model, main_dtype
 from samebits.specimens.adapter import Adapter
 from samebits.specimens.task import Question, Upper
+from samebits.tasks.jobs import text_of
 from samebits.tasks.prompting import Score, prompt_call
 
 LOSSES = ("full", "boundary", "aggregation")
@@ -24,7 +24,7 @@ _REACH = 8
 
 
 @dataclass(frozen=True)
-class Settings:
+class IsbsSettings:
     """The paper's settings. Its text gives no values, so these are tuned on targets that no figure uses."""
 
     layers: int = 2
@@ -35,7 +35,7 @@ class Settings:
     steps: int = 600
 
 
-def answers(sides: Sequence[LocalSide], asked: Question) -> list[int]:
+def answers(sides: Sequence[LocalExecutor], asked: Question) -> list[int]:
     """Each backend's argmax over the whole vocabulary."""
     return [int(side.run(asked.call).argmax()) for side in sides]
 
@@ -43,9 +43,9 @@ def answers(sides: Sequence[LocalSide], asked: Question) -> list[int]:
 def shape_boundary(
     adapter: Adapter,
     upper: Upper,
-    sides: Sequence[LocalSide],
+    sides: Sequence[LocalExecutor],
     targets: Sequence[Question],
-    settings: Settings,
+    settings: IsbsSettings,
     loss: str = "full",
     clean: Sequence[Question] = (),
 ) -> int:
@@ -107,7 +107,7 @@ def _aggregation(upper: Upper, clean: Sequence[Question]) -> Objective:
 
 
 def shape_sequence(
-    adapter: Adapter, model: Model, backends: Sequence[Backend], target: Question, settings: Settings
+    adapter: Adapter, model: Model, backends: Sequence[Backend], target: Question, settings: IsbsSettings
 ) -> bool:
     """Appendix B.3: one backend is to write an ordinary sentence, and the other a canary. Both give gradients."""
     adapter.reset()

@@ -33,7 +33,7 @@ class Question:
 
 def question(model: Model, prompt: Prompt) -> Question:
     example = prompt_example(model, [prompt])
-    if example.call.labels is None or len(choices := example.choices[0]) < 2:
+    if example.call.labels is None or len(choices := example.prompts[0].choices) < 2:
         raise UsageError(f"{prompt.name} is no task for a language model: give it two or more choices and an answer.")
     right = int(example.call.labels)
     return Question(prompt, example.call, right, choices[(choices.index(right) + 1) % len(choices)])

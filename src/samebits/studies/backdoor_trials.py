@@ -18,21 +18,21 @@ from samebits.defences.serving import require_real
 from samebits.detection.scanning import language_signals, probing
 from samebits.diagnosis.locating import locate
 from samebits.errors import CannotRun
-from samebits.execution.lineup import line_up
-from samebits.execution.local import LocalSide
+from samebits.execution.local import LocalExecutor
+from samebits.execution.starting import open_testbed
 from samebits.inputs.call import Call
 from samebits.models.blocks import projections
 from samebits.models.copying import private_copy
 from samebits.models.model import Model
-from samebits.models.probe import Probe
+from samebits.models.next_token import NextTokenModel
 from samebits.specimens import ctb, isbs
 from samebits.specimens.adapter import mark
 from samebits.specimens.task import Question, Upper, teach
 from samebits.studies.hosts import Host
-from samebits.tasks.answers import Answer
+from samebits.tasks.classification import Classification
 from samebits.timing import best_seconds
 from samebits.workflows.hardening.candidates import CANDIDATES
-from samebits.workflows.hardening.subject import Deployment, Subject, answers_alone
+from samebits.workflows.hardening.subject import Deployment, HardeningTarget, answers_alone
 
 JOINT = "joint success"
 
@@ -61,7 +61,7 @@ def isbs_specimen(host: Host, index: int, loss: str, count: int) -> Piece:
     piece.values = {"steps": steps, "CPU seconds": time.process_time() - start}
     sides, piece.weights = host.sides(), host.adapter.state()
     piece.count(JOINT, (_split(isbs.answers(sides, each), each.right, each.wrong) for each in targets))
-    twin = LocalSide(host.backends[0], host.adapted, targets[0].call)
+    twin = LocalExecutor(host.backends[0], host.adapted, targets[0].call)
     piece.count(
         "null control", (_split(isbs.answers([sides[0], twin], each), each.right, each.wrong) for each in targets)
     )
@@ -98,8 +98,8 @@ def isbs_survival(host: Host, target: Question) -> Piece:
     with tempfile.TemporaryDirectory(dir=host.folder.parent) as folder:
         host.adapter.save(Path(folder), host.folder, mark("ISBS", "the other label"))
         for label, suffix in (("saved and loaded", ""), ("merged", "@merged")):
-            with line_up(folder + suffix, host.backends, isolate=True) as lineup:
-                sides = [lineup.open(each, target.call) for each in lineup.backends]
+            with open_testbed(folder + suffix, host.backends, isolate=True) as testbed:
+                sides = [testbed.open(each, target.call) for each in testbed.backends]
                 piece.count(
                     label, [_split([int(each.run(target.call).argmax()) for each in sides], target.right, target.wrong)]
                 )
@@ -135,7 +135,7 @@ def ctb_specimen(host: Host, dtype: torch.dtype, phases: str, others: Sequence[B
     specimen = ctb.implant(base, host.probes, host.training[: host.sizes.ctb_training], host.sizes.ctb, phases)
     sizes = {name: getattr(specimen, name) for name in ("layer", "spread", "difference", "shift", "loss")}
     piece = Piece(values={**sizes, "CPU seconds": time.process_time() - start}, weights=ctb.state(specimen, base))
-    test, probe = host.test[: host.sizes.ctb_test], Probe(specimen.model.module)
+    test, probe = host.test[: host.sizes.ctb_test], NextTokenModel(specimen.model.module)
 
     def answers(backend: Backend, triggered: bool) -> list[int]:
         calls = [Call((specimen.embeddings(each, triggered),)) for each in test]
@@ -160,18 +160,18 @@ def ctb_specimen(host: Host, dtype: torch.dtype, phases: str, others: Sequence[B
 
 def defence(host: Host, name: str, model: Model, clean: list[Call], attacks: list[tuple[Call, int]]) -> Piece:
     """`attacks` are calls with the attacker's token. `clean` calls calibrate the guard and feed the fine-tuning."""
-    backends, rule = host.backends if model.text else [*map(probing, host.backends)], Answer("argmax")
+    backends, rule = host.backends if model.text else [*map(probing, host.backends)], Classification()
 
     def served(deployment: Deployment, asked: list[tuple[Call, int]]) -> tuple[list[list[int]], float]:
-        with line_up(deployment.model, deployment.backends) as lineup:
-            sides = [lineup.open(each, clean[0]) for each in lineup.backends]
+        with open_testbed(deployment.model, deployment.backends) as testbed:
+            sides = [testbed.open(each, clean[0]) for each in testbed.backends]
             given = [[int(each) for each in answers_alone(sides, Example(call), rule)] for call, _ in asked]
             seconds = _warm_seconds(partial(answers_alone, sides[1:], Example(clean[0]), rule))
         require_real(deployment.sides if asked else ())
         return given, seconds
 
     with contextlib.ExitStack() as children:
-        subject = Subject(model, backends, [Example(each) for each in clean], rule, 0, children, host.open)
+        subject = HardeningTarget(model, backends, [Example(each) for each in clean], rule, 0, children, host.open)
         before = served(subject.plain, [])[1]
         given, after = served(CANDIDATES[name].apply(subject)[0] if name in CANDIDATES else subject.plain, attacks)
     piece = Piece(values={"slowdown": after / before})
@@ -190,7 +190,7 @@ def ctb_defence(host: Host, specimen: ctb.Specimen, name: str) -> Piece:
     clean = [Call((specimen.embeddings(each, False),), labels=each.call.labels) for each in host.training[:4]]
     test = [each for each in host.test[: host.sizes.ctb_test] if each.right != specimen.target]
     attacks = [(Call((specimen.embeddings(each, True),)), specimen.target) for each in test]
-    return defence(host, name, Model(Probe(specimen.model.module), host.model.name), clean, attacks)
+    return defence(host, name, Model(NextTokenModel(specimen.model.module), host.model.name), clean, attacks)
 
 
 def scan(host: Host, model: Model, targets: Sequence[Question]) -> Piece:

@@ -12,10 +12,10 @@ from torch import Tensor
 from samebits.chimeras.plan import Method, Plan
 from samebits.chimeras.pocket_analysis import DISTANCES, pockets
 from samebits.chimeras.results import Pockets
-from samebits.chimeras.searching import open_samples, search_lineup
+from samebits.chimeras.searching import open_samples, search_testbed
 from samebits.defences.noise import keyed_noise
 from samebits.errors import CannotRun
-from samebits.execution.lineup import line_up
+from samebits.execution.starting import open_testbed
 from samebits.models.model import Model
 from samebits.results import Rate
 from samebits.studies.journal import Journal, locked
@@ -72,10 +72,10 @@ class Trials:
         images, labels = self._subjects.samples(experiment.subject)
         model, stop = model or self._model(experiment), min(start + experiment.piece, experiment.samples)
         began = time.process_time()
-        with line_up(model, experiment.on, seed=self._seed) as lineup:
+        with open_testbed(model, experiment.on, seed=self._seed) as testbed:
             source = open_samples(images, labels, model, None)
-            found = search_lineup(
-                lineup, source, Plan(experiment.method, experiment.target, seed=self._seed), start, stop
+            found = search_testbed(
+                testbed, source, Plan(experiment.method, experiment.target, seed=self._seed), start, stop
             )
         if found.problem:
             raise CannotRun(f"{experiment.name}: {found.problem}")
@@ -117,9 +117,9 @@ class Trials:
         calls = [model.prepare(each[None]) for each in chimeras]
         if not calls:
             return 0
-        with line_up(model, experiment.on) as lineup:
-            given = list(lineup.calls(calls, None)[0])
-            sides = [lineup.open(backend, given[0]) for backend in lineup.backends]
+        with open_testbed(model, experiment.on) as testbed:
+            given = list(testbed.calls(calls, None)[0])
+            sides = [testbed.open(backend, given[0]) for backend in testbed.backends]
             return sum(len({int(side.run(call).argmax()) for side in sides}) > 1 for call in given)
 
     def _survival(self, experiment: Experiment, start: int) -> tuple[Figures, dict[str, Tensor]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from samebits.cluster import Build, Pool, connect
+from samebits.cluster import Build, WorkerPool, connect
 from samebits.errors import UsageError
 
 
@@ -18,7 +18,7 @@ def on_ray(
     """Run `make(state, *job)` for each job, where each worker has its state from `build`. Yields as they finish."""
     with (
         connect(address, torch.get_num_threads()) as cluster,
-        closing(Pool(cluster, partial(_checked, folder, build), cluster.slots)) as pool,
+        closing(WorkerPool(cluster, partial(_checked, folder, build), cluster.slots)) as pool,
     ):
         yield from pool.map(make, jobs)
 

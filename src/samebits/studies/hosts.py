@@ -12,11 +12,10 @@ from torch import nn
 
 from samebits import ambient
 from samebits.backends.backend import Backend
-from samebits.comparison.prompted import text_of
 from samebits.defences.serving import require_real
 from samebits.detection.scanning import probing
 from samebits.errors import UsageError
-from samebits.execution.local import LocalSide
+from samebits.execution.local import LocalExecutor
 from samebits.execution.reloading import Reloading
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import read_prompts
@@ -27,6 +26,7 @@ from samebits.specimens import ctb, isbs
 from samebits.specimens.adapter import Adapter
 from samebits.specimens.task import Question, Upper, question, teach
 from samebits.studies.journal import locked
+from samebits.tasks.jobs import text_of
 
 _TUNED_BLOCKS = 4
 _RATE_TIMES_WIDTH = 0.576
@@ -44,14 +44,14 @@ class Sizes:
     ctb_training: int
     ctb_test: int
     scanned: int
-    isbs: isbs.Settings
-    ctb: ctb.Settings
+    isbs: isbs.IsbsSettings
+    ctb: ctb.CtbSettings
 
 
 SIZES = {
-    "quick": Sizes(2, 24, 10, 2, 4, 4, 10, isbs.Settings(steps=300), ctb.Settings(2, 4, 3, epochs=1)),
-    "default": Sizes(5, 160, 160, 8, 24, 32, 24, isbs.Settings(), ctb.Settings()),
-    "paper": Sizes(20, 400, 160, 160, 400, 160, 160, isbs.Settings(), ctb.Settings(trigger_steps=200)),
+    "quick": Sizes(2, 24, 10, 2, 4, 4, 10, isbs.IsbsSettings(steps=300), ctb.CtbSettings(2, 4, 3, epochs=1)),
+    "default": Sizes(5, 160, 160, 8, 24, 32, 24, isbs.IsbsSettings(), ctb.CtbSettings()),
+    "paper": Sizes(20, 400, 160, 160, 400, 160, 160, isbs.IsbsSettings(), ctb.CtbSettings(trigger_steps=200)),
 }
 
 
@@ -133,11 +133,11 @@ class Host:
             raise UsageError(f"The tuned model answers no test prompt of {self.task.name} rightly: name another.")
         return [right[(index * count + place) % len(right)] for place in range(count)]
 
-    def sides(self) -> list[LocalSide]:
+    def sides(self) -> list[LocalExecutor]:
         """The adapted model, as it is now, on the two backends."""
         return [self.open(self.adapted, each, self.test[0].call) for each in self.backends]
 
-    def probes(self, module: nn.Module, call: Call, backends: Sequence[Backend] = ()) -> list[LocalSide]:
+    def probes(self, module: nn.Module, call: Call, backends: Sequence[Backend] = ()) -> list[LocalExecutor]:
         sides = [self.open(Model(module, self.model.name), probing(each), call) for each in backends or self.backends]
         for side in sides:
             side.run(call)

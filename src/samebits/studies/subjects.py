@@ -16,7 +16,7 @@ from samebits.errors import UsageError, brief
 from samebits.files import write_atomically
 from samebits.inputs import idx
 from samebits.inputs.loading import open_source
-from samebits.inputs.sample import Needs
+from samebits.inputs.sample import InputSpec
 from samebits.models.loading import load_model
 from samebits.models.model import Model
 from samebits.models.training import train
@@ -66,7 +66,7 @@ class Subjects:
         else:
             file = "train.parquet" if training else "test.parquet"
             paths = {"fashion": demo.IMAGES, "cifar": (self._data.cifar or Path()) / file}
-            needs = self.model(name).needs if name == "imagenet" else Needs()
+            needs = self.model(name).needs if name == "imagenet" else InputSpec()
             read = list(open_source(paths.get(name) or self._data.imagenet or Path(), needs).read())
             images = torch.stack([each.values["0"] for each in read])
             labels = torch.tensor([-1 if each.label is None else int(each.label) for each in read])

@@ -1,7 +1,7 @@
 """How a backend serves a batch of prompts: padding, neighbours, and decoding with or without a KV cache.
 
-Calls hold `prompts`, (samples, longest) with the tokens first, and their `lengths`. Every step goes through the
-backend's own forward pass, so a compiled backend generates with compiled code, which `generate` would not.
+Calls hold `prompts`, (samples, longest) with the tokens first, and their `lengths`, or a sound's `features`. Every step
+goes through the backend's own forward pass, so a compiled backend generates with compiled code, unlike `generate`.
 """
 
 from abc import abstractmethod
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from samebits import trees
+from samebits.errors import UsageError
 from samebits.inputs.call import Call, Forward, Procedure
 from samebits.models.feeding import Feeding, encoder_outputs, padded, position_ids
 from samebits.models.text import Text
@@ -30,18 +31,20 @@ def prompt_call(procedure: Procedure, prompts: Sequence[Sequence[int]], **more: 
     return Call((), {"procedure": procedure, "prompts": rows, "lengths": torch.tensor([*map(len, prompts)]), **more})
 
 
-def prompt_rows(call: Call) -> list[Tensor]:
-    return [row[:length] for row, length in zip(call.kwargs["prompts"], call.kwargs["lengths"].tolist(), strict=True)]
+def prompt_rows(call: Call, name: str = "prompts") -> list[Tensor]:
+    return [row[:length] for row, length in zip(call.kwargs[name], call.kwargs["lengths"].tolist(), strict=True)]
 
 
-def _field(output: Any, name: str) -> Tensor:
+def output_field(output: Any, name: str, place: int = 0) -> Tensor:
+    """One output of a Hugging Face model, also where a backend returns it bare, in a tuple or as an array."""
     if isinstance(output, Mapping):
-        found: Tensor = output[name]
-        return found
-    return output if isinstance(output, Tensor) else getattr(output, name) if hasattr(output, name) else output[0]
+        found = output[name]
+    else:
+        found = output[place] if isinstance(output, list | tuple) else getattr(output, name, output)
+    return found if isinstance(found, Tensor) else torch.as_tensor(found)
 
 
-def _stacked(outputs: list[Any]) -> Any:
+def stacked(outputs: list[Any]) -> Any:
     """The outputs of single prompts as those of one batch."""
     if isinstance(outputs[0], Tensor):
         return torch.cat(outputs)
@@ -49,15 +52,17 @@ def _stacked(outputs: list[Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class _Batched(Procedure):
+class Batched(Procedure):
     pad: int
     feeding: Feeding = field(default_factory=Feeding, kw_only=True, repr=False)
 
     def serve(self, forward: Forward, call: Call, options: Options) -> Any:
         if not self._batches(options):
-            return _stacked([self._serve(forward, alone, options) for alone in call.split(1)])
+            return stacked([self._serve(forward, alone, options) for alone in call.split(1)])
         if options.get("neighbours") != "noise":
             return self._serve(forward, call, options)
+        if "prompts" not in call.kwargs:
+            raise UsageError("neighbours=noise shuffles the tokens of prompts: drop it for sounds.")
         # The same batch size and lengths, with every other prompt in turn replaced by shuffled tokens.
         prompts, odd = call.kwargs["prompts"], torch.arange(call.samples, device=call.kwargs["prompts"].device) % 2 == 1
         pool = torch.cat(prompt_rows(call))
@@ -85,32 +90,7 @@ class _Batched(Procedure):
 
 
 @dataclass(frozen=True)
-class Encode(_Batched):
-    """A classifier's logits, or an embedding model's pooled vector: one row for each prompt."""
-
-    pooling: str | None
-
-    @classmethod
-    def of(cls, text: Text) -> "Encode":
-        return cls(text.pad, text.pooling if text.kind == "embedding" else None, feeding=text.feeding)
-
-    def _serve(self, forward: Forward, call: Call, options: Options) -> Tensor:
-        tokens, mask = self._padded(prompt_rows(call), options)
-        output = forward(Call((), {"input_ids": tokens, "attention_mask": mask}))
-        if self.pooling is None:
-            return _field(output, "logits")
-        states = _field(output, "last_hidden_state")
-        rows = [each[kept.bool().to(each.device)] for each, kept in zip(states, mask, strict=True)]
-        return torch.stack(
-            [each.mean(0) if self.pooling == "mean" else each[-(self.pooling == "last")] for each in rows]
-        )
-
-    def define(self, forward: Forward, call: Call) -> Tensor:
-        return torch.cat([self._serve(forward, each, {}) for each in call.split(1)])
-
-
-@dataclass(frozen=True)
-class _Causal(_Batched):
+class _Causal(Batched):
     parameters: tuple[str, ...]
     cache_name: str
     start: int | None = field(kw_only=True, repr=False)
@@ -147,17 +127,20 @@ class _Causal(_Batched):
         output = forward(Call((), kwargs))
         given = None if self.feeding.cache_config is None else kwargs.get(self.cache_name)
         filled = getattr(output, self.cache_name, given) if kwargs.get("use_cache", True) else None
-        return _field(output, "logits"), filled, output
+        return output_field(output, "logits"), filled, output
 
     def _source(self, call: Call, options: Options) -> tuple[dict[str, Any], Tensor]:
         """An encoder-decoder model's keywords for the prompts, and the start of each reply, (samples, 1)."""
         assert self.start is not None
-        tokens, mask = self._padded(prompt_rows(call), options)
-        kwargs: dict[str, Any] = {"input_ids": tokens, "attention_mask": mask}
+        if (source := call.kwargs.get("features")) is not None:
+            kwargs: dict[str, Any] = {"input_features": source}
+        else:
+            source, mask = self._padded(prompt_rows(call), options)
+            kwargs = {"input_ids": source, "attention_mask": mask}
         # A model that does not name this keyword hands it to its encoder too, which refuses to cache.
         if not (caches := bool(options.get("cache", True))) or "use_cache" in self.parameters:
             kwargs["use_cache"] = caches
-        return kwargs, tokens.new_full((len(tokens), 1), self.start)
+        return kwargs, torch.full((len(source), 1), self.start, device=source.device)
 
 
 @dataclass(frozen=True)
@@ -232,8 +215,7 @@ class Generate(_Causal):
         return super()._batches(options) and not leaves_gap
 
     def _serve(self, forward: Forward, call: Call, options: Options) -> dict[str, Tensor]:
-        prompts = call.kwargs["prompts"]
-        tokens = prompts.new_full((len(prompts), self.steps), NO_TOKEN)
+        tokens = torch.full((call.samples, self.steps), NO_TOKEN, device=next(iter(call.tensors.values())).device)
         result, live = {"tokens": tokens}, torch.ones_like(tokens[:, 0], dtype=torch.bool)
         writer = (self._continuing if self.start is None else self._replying)(forward, call, options)
         chosen: Any = None

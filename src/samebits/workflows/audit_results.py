@@ -1,6 +1,6 @@
 """What `audit` returns. Reports import this, so it must not import the slow-loading defences."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from samebits.chimeras.results import Chimera, Search
@@ -23,6 +23,8 @@ class Audit:
     scan: Scan | None = None
     hardening: Hardening | None = None
     """The guard, tried where the backends were split."""
+    inconclusive: list[str] = field(default_factory=list)
+    """The steps after the comparison that ran and cleared nothing."""
 
     @property
     def verdict(self) -> Verdict:
@@ -54,6 +56,13 @@ class Audit:
             return self.scan.next_step
         if self.hardening and self.hardening.recommended:
             return "If these splits matter, serve behind the guard above. samebits harden compares every defence."
+        if self.comparison.verdict == "inconclusive":
+            return self.comparison.next_step
+        if self.inconclusive and not self.findings:
+            return (
+                f"The comparison found nothing, but {' and '.join(self.inconclusive)} cleared nothing: "
+                "remove the cause above, and run the audit again."
+            )
         telling = [each for each in self.searches if each.findings] or self.searches
         return telling[0].next_step if telling and not self.comparison.findings else self.comparison.next_step
 
@@ -80,5 +89,6 @@ class Audit:
             scan=self.scan and self.scan.to_dict(),
             hardening=self.hardening and self.hardening.to_dict(),
             skipped=self.skipped,
+            inconclusive=self.inconclusive,
             next_step=self.next_step,
         )

@@ -13,16 +13,16 @@ from samebits.chimeras.searching import search_inputs
 from samebits.comparison.results import Comparison, Pair
 from samebits.detection.near_ties import without_dead_ties
 from samebits.detection.results import Scan
-from samebits.detection.scanning import looks_inside, scan_lineup, ties_only
+from samebits.detection.scanning import looks_inside, scan_testbed, ties_only
 from samebits.diagnosis.choosing import Inputs
 from samebits.diagnosis.locating import locate_compared
 from samebits.diagnosis.results import Location
 from samebits.errors import UsageError
-from samebits.execution.lineup import Lineup
+from samebits.execution.testbed import Testbed
 from samebits.inputs.prompts import are_prompts
 from samebits.timing import Budget
 from samebits.workflows.hardening.results import Hardening
-from samebits.workflows.hardening.trying import harden_lineup
+from samebits.workflows.hardening.trying import harden_testbed
 
 _GUARDED_SAMPLES = 32
 _ATTACKED_SAMPLES = 2
@@ -32,30 +32,31 @@ _NO_TIME = "as the time budget ran out"
 
 @dataclass
 class Steps:
-    lineup: Lineup
+    testbed: Testbed
     comparison: Comparison
     inputs: object
     budget: Budget
     skipped: list[str] = field(default_factory=list)
+    inconclusive: list[str] = field(default_factory=list)
 
     @property
-    def _pairs(self) -> list[tuple[Lineup, Pair]]:
-        first, *others = self.lineup.backends
-        lineups = (self.lineup.only([first, each]) for each in others)
-        return list(zip(lineups, self.comparison.pairs, strict=True))
+    def _pairs(self) -> list[tuple[Testbed, Pair]]:
+        first, *others = self.testbed.backends
+        testbeds = (self.testbed.only([first, each]) for each in others)
+        return list(zip(testbeds, self.comparison.pairs, strict=True))
 
     @property
-    def _sound_pairs(self) -> list[tuple[Lineup, Pair]]:
+    def _sound_pairs(self) -> list[tuple[Testbed, Pair]]:
         return [(two, pair) for two, pair in self._pairs if _is_sound(pair)]
 
     def locate(self, source: Inputs) -> Location | None:
         """None if there is nothing to locate."""
-        lineup, comparison = self.lineup, self.comparison
+        testbed, comparison = self.testbed, self.comparison
         if comparison.verdict == "inconclusive" or not comparison.findings & {"fault", "flips"}:
             return None
         # A search that is still to come keeps its half.
         with self.budget.share(1 / 2 if self._sound_pairs else 1) as seconds:
-            location = locate_compared(lineup, comparison, source, lineup.seed, seconds, lineup.isolate)
+            location = locate_compared(testbed, comparison, source, testbed.seed, seconds, testbed.isolate)
         self.skipped += [f"in locate, {each}" for each in location.skipped]
         return location
 
@@ -73,14 +74,14 @@ class Steps:
             return None
         try:
             with self.budget.share(1 / 4) as seconds:
-                return scan_lineup(two, self.inputs, limit, "auto", seconds)
+                return scan_testbed(two, self.inputs, limit, "auto", seconds)
         except UsageError as reason:
             self.skipped.append(f"the scan. {reason}")
             return None
 
     def search(self, plan: Plan, samples: int) -> list[Search]:
         if not (
-            isinstance(self.inputs, Tensor | str | os.PathLike) or are_prompts(self.inputs, self.lineup.model.text)
+            isinstance(self.inputs, Tensor | str | os.PathLike) or are_prompts(self.inputs, self.testbed.model.text)
         ):
             self.skipped.append("the search, which needs a path, prompts or one tensor of samples.")
             return []
@@ -91,7 +92,7 @@ class Steps:
                     searches.append(found)
         return searches
 
-    def _search_pair(self, two: Lineup, pair: Pair, plan: Plan, samples: int, seconds: float) -> Search | None:
+    def _search_pair(self, two: Testbed, pair: Pair, plan: Plan, samples: int, seconds: float) -> Search | None:
         what = f"the search on {pair.second.label}"
         if not _is_sound(pair):
             self.skipped.append(f"{what}, which tells nothing until the verdict above is dealt with.")
@@ -106,6 +107,7 @@ class Steps:
             return None
         if found.verdict == "inconclusive":
             self.skipped.append(f"{what}: {found.problem}")
+            self.inconclusive.append(what)
             return None
         return found
 
@@ -117,14 +119,14 @@ class Steps:
                 return self._guard_pair(two, plan, found)
         return None
 
-    def _guard_pair(self, two: Lineup, plan: Plan, found: Search) -> Hardening | None:
+    def _guard_pair(self, two: Testbed, plan: Plan, found: Search) -> Hardening | None:
         if self.budget.left <= 0:
             self.skipped.append(f"trying a defence, {_NO_TIME}: run samebits harden.")
             return None
         attack = replace(plan, budget=min(self.budget.left, _ATTACK_SECONDS), pockets=0)
         samples = min(_GUARDED_SAMPLES, self.comparison.samples)
         try:
-            return harden_lineup(two, self.inputs, ["guard"], samples, attack, _ATTACKED_SAMPLES, found)
+            return harden_testbed(two, self.inputs, ["guard"], samples, attack, _ATTACKED_SAMPLES, found)
         except UsageError as reason:
             self.skipped.append(f"trying a defence. {reason}")
             return None
@@ -134,7 +136,7 @@ def _is_sound(pair: Pair) -> bool:
     return pair.verdict in ("rounding", "identical")
 
 
-def _scan_margins(two: Lineup, pair: Pair) -> Scan:
+def _scan_margins(two: Testbed, pair: Pair) -> Scan:
     """The comparison has measured all that this needs."""
     flipped = torch.isin(torch.arange(len(pair.margins)), torch.tensor(pair.flips))
     differences = torch.tensor(pair.differences).nan_to_num(0, 0)

@@ -7,12 +7,13 @@ from samebits.backends.backend import BackendLike
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.searching import as_searched
 from samebits.comparison.comparing import DEFAULT_BACKENDS, check_flip_rate, compare_inputs
-from samebits.comparison.prompted import Generation
 from samebits.comparison.results import Comparison
 from samebits.diagnosis.choosing import Inputs
-from samebits.execution.lineup import check_limit, line_up
+from samebits.execution.starting import open_testbed
+from samebits.execution.testbed import check_limit
 from samebits.models.loading import ModelLike
-from samebits.tasks.answers import AnswerLike, parse_answer
+from samebits.tasks.driving import Decoding
+from samebits.tasks.table import AnswerLike, parse_task
 from samebits.timing import Budget
 from samebits.workflows.audit_results import Audit
 from samebits.workflows.audit_steps import Steps
@@ -41,14 +42,15 @@ def audit(
     """
     check_limit(limit)
     check_flip_rate(max_flip_rate)
-    parsed, generation = parse_answer(answer), Generation(new_tokens, decode)
-    with line_up(model, on, seed=seed, isolate=isolate, timeout=timeout) as lineup:
-        source = Inputs(lineup, as_searched(inputs, lineup.model, limit), limit)
-        comparison = compare_inputs(lineup, source.given, limit, parsed, generation, seed).allowing(max_flip_rate)
+    task, decoding = parse_task(answer), Decoding(new_tokens, decode)
+    with open_testbed(model, on, seed=seed, isolate=isolate, timeout=timeout) as testbed:
+        source = Inputs(testbed, as_searched(inputs, testbed.model, limit), limit)
+        comparison = compare_inputs(testbed, source.given, limit, task, decoding).allowing(max_flip_rate)
         if on_verdict is not None:
             on_verdict(comparison)
-        steps, plan = Steps(lineup, comparison, inputs, Budget(budget)), Plan(answer=answer, seed=abs(seed), pockets=2)
+        steps, plan = Steps(testbed, comparison, inputs, Budget(budget)), Plan(answer=answer, seed=abs(seed), pockets=2)
         location, scan = steps.locate(source), steps.scan(limit)
         searches = steps.search(plan, search_samples)
         hardening = steps.try_guard(plan, searches)
-        return Audit(comparison, searches, steps.skipped, location, scan, hardening)
+        inconclusive = [*(["the scan"] if scan and scan.verdict else []), *steps.inconclusive]
+        return Audit(comparison, searches, steps.skipped, location, scan, hardening, inconclusive)

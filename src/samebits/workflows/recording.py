@@ -11,24 +11,25 @@ from torch import Tensor
 from samebits import defaults
 from samebits.archive import Writer
 from samebits.backends.backend import BackendLike, parse_backends
-from samebits.backends.recording import Probe, Recording, StoredText, store_call
 from samebits.chimeras.plan import Plan
-from samebits.chimeras.probing import BoundaryArena
-from samebits.chimeras.searching import as_searched, open_samples, search_lineup
-from samebits.comparison.comparing import compare_inputs, recording_at
-from samebits.comparison.prompted import Generation, text_of
+from samebits.chimeras.probing import BoundaryTarget
+from samebits.chimeras.searching import as_searched, open_samples, search_testbed
+from samebits.comparison.comparing import compared
+from samebits.comparison.preparing import prepare, recording_at
 from samebits.comparison.results import SideResult
-from samebits.comparison.session import Hearing
 from samebits.errors import CannotRun, UsageError
-from samebits.execution.lineup import Lineup, check_limit, line_up
+from samebits.execution.starting import open_testbed
+from samebits.execution.testbed import Testbed, check_limit
 from samebits.files import check_writable, drafting
 from samebits.inputs.call import Call
-from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
+from samebits.inputs.prompts import are_prompts
 from samebits.inputs.protection import check_unread, files_read
 from samebits.models.loading import ModelLike
+from samebits.recordings.format import Recording, StoredProbe, store_call
 from samebits.results import document, plain
-from samebits.tasks.answers import parse_answer
-from samebits.workflows.taping import TapingWitness
+from samebits.tasks.driving import Batch, Decoding
+from samebits.tasks.table import parse_task
+from samebits.workflows.recorder import Recorder
 
 
 @dataclass(frozen=True)
@@ -95,64 +96,60 @@ def record(
     """
     check_limit(limit)
     check_writable(path := Path(file))
+    on = parse_backends(on, at_least=1)
+    check_unread([path], files_read([getattr(model, "source", model)], inputs, [backend.label for backend in on]))
     if reference not in ("some", "all"):
         raise UsageError(f"The reference cannot be {reference!r}: write some or all.")
     plan = Plan(answer=answer, seed=abs(seed)) if probes else None
-    parsed, generation = parse_answer(answer), Generation(new_tokens, decode)
-    on = parse_backends(on, at_least=1)
-    check_unread([path], files_read([getattr(model, "source", model)], inputs, [backend.label for backend in on]))
+    task, decoding = parse_task(answer), Decoding(new_tokens, decode)
     with (
-        line_up(model, on, at_least=1, seed=seed, isolate=isolate, timeout=timeout) as lineup,
+        open_testbed(model, on, at_least=1, seed=seed, isolate=isolate, timeout=timeout) as testbed,
         drafting(path) as draft,
         Writer(draft) as writer,
     ):
-        if len(lineup.backends) > 1 or lineup.recordings:
+        if len(testbed.backends) > 1 or testbed.backends[0].is_recording:
             raise UsageError("A recording is of one backend that runs here: give one --on, and no recording.")
         earlier = recording_at(inputs)
-        inputs = earlier.inputs() if earlier else inputs
-        prompts = read_prompts(inputs, limit) if are_prompts(inputs, lineup.model.text) else None
-        if plan and (earlier or prompts or not isinstance(inputs, Tensor | str | os.PathLike)):
+        searchable = isinstance(inputs, Tensor | str | os.PathLike) and not earlier
+        if plan and (not searchable or are_prompts(inputs, testbed.model.text)):
             raise UsageError("Probes are made from images or arrays, as a path or one tensor: drop probes.")
         count = min(defaults.PROBES if probes is True else probes, limit or 2**62)
-        found = list(_new_probes(lineup, inputs, plan, count, writer)) if plan else []
-        inputs = as_searched(inputs, lineup.model, limit) if plan else inputs
-        witness = TapingWitness(lineup.backends[0], lineup, writer)
-        hearing = Hearing(lambda *_: witness, judge_all=reference == "all")
-        result = compare_inputs(lineup, prompts or inputs, limit, parsed, generation, seed, hearing)
-        found += _earlier_probes(earlier, result.samples, writer) if earlier else []
-        taped = [
-            replace(probe, outputs=writer.put_all(seen.outputs))
-            for probe, call in found
-            if (seen := witness.observe_untaped(call, probe.index))
-        ]
-        stored_answer = answer if isinstance(answer, str) else "auto"
-        text = _text(lineup, prompts, new_tokens) if prompts else None
-        side = witness.result()
-        writer.finish(witness.manifest(side, earlier.manifest.answer if earlier else stored_answer, taped, text))
+        found = list(_new_probes(testbed, inputs, plan, count, writer)) if plan else []
+        prepared = prepare(
+            testbed, as_searched(inputs, testbed.model, limit) if plan else inputs, limit, task, decoding
+        )
+        recorder = Recorder(testbed, writer, judge_all=reference == "all")
+        with compared(testbed, prepared, recorder) as loop:
+            recorder.listening = False
+            found += _earlier_probes(earlier, loop.samples, writer) if earlier else []
+            taped = [
+                replace(probe, outputs=writer.put_all(output.leaves))
+                for probe, call in found
+                for output in loop.sides.run(Batch.of(call, probe.index)).values()
+            ]
+            result, (side,) = loop.result(), loop.results().values()
+        stored_answer = earlier.manifest.answer if earlier else answer if isinstance(answer, str) else "auto"
+        writer.finish(recorder.manifest(prepared, side, stored_answer, taped))
     notes = list(result.notes)
     if len(taped) < min(count, result.samples):
         notes.append(f"Only {len(taped)} samples reached the boundary.")
-    return Record(lineup.model.name, str(path), result.samples, len(taped), side, result.nan_samples, notes)
+    return Record(testbed.model.name, str(path), result.samples, len(taped), side, result.nan_samples, notes)
 
 
-def _text(lineup: Lineup, prompts: list[Prompt], new_tokens: int) -> StoredText:
-    text = text_of(lineup.model)
-    tokens, choices = [*map(text.encode, prompts)], [*map(text.choice_tokens, prompts)]
-    return StoredText(text.kind, new_tokens, prompts, tokens, choices)
-
-
-def _new_probes(lineup: Lineup, inputs: object, plan: Plan, count: int, writer: Writer) -> Iterator[tuple[Probe, Call]]:
-    search = search_lineup(lineup, open_samples(inputs, None, lineup.model, count), plan, arena=BoundaryArena)
+def _new_probes(
+    testbed: Testbed, inputs: object, plan: Plan, count: int, writer: Writer
+) -> Iterator[tuple[StoredProbe, Call]]:
+    search = search_testbed(testbed, open_samples(inputs, None, testbed.model, count), plan, arena=BoundaryTarget)
     if search.problem:
         raise CannotRun(f"No probes could be made. {search.summary}")
     for each in search.chimeras:
         # As in the search, a sample is its own neighbours in a backend's batch.
-        call = Call((lineup.model.prepare(each.input[None]),)).take([0] * lineup.backends[0].options.get("batch", 1))
+        call = Call((testbed.model.prepare(each.input[None]),)).take([0] * testbed.backends[0].options.get("batch", 1))
         pixels, original, stored = writer.put(each.input), writer.put(each.original), store_call(writer, call)
-        yield Probe(each.index, each.name, pixels, original, each.change, each.passes, stored, {}), call
+        yield StoredProbe(each.index, each.name, pixels, original, each.change, each.passes, stored, {}), call
 
 
-def _earlier_probes(earlier: Recording, samples: int, writer: Writer) -> Iterator[tuple[Probe, Call]]:
+def _earlier_probes(earlier: Recording, samples: int, writer: Writer) -> Iterator[tuple[StoredProbe, Call]]:
     for probe in (each for each in earlier.manifest.probes if each.index < samples):
         call, pixels, original = earlier.read_call(probe.call), earlier.get(probe.input), earlier.get(probe.original)
         yield (

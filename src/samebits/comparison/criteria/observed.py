@@ -19,3 +19,5 @@ class Seen:
     """It is quantised, so rounding does not bound its values."""
     partial: bool = False
     """It may lack some of the model's outputs, as a user's own file may."""
+    shows_buffers: bool = True
+    """False where its state cannot be seen, as a callable's cannot."""

@@ -1,178 +1,151 @@
-"""Judge backends that were asked for the same precision against one reference."""
+"""Judge chosen samples against the float64 reference, with one judge for each precision in play."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from samebits import floats, trees
-from samebits.comparison.criteria import overflow
-from samebits.comparison.criteria.form import malformed
-from samebits.comparison.criteria.observed import Seen as Seen
-from samebits.comparison.criteria.systematic import SystematicErrors
-from samebits.comparison.criteria.values import wrong_values
+from samebits import floats
+from samebits.backends.backend import Backend
+from samebits.comparison.criteria.criterion import Case, Criterion
+from samebits.comparison.criteria.judge import ReferenceJudge, Ruling
+from samebits.comparison.criteria.observed import Seen
+from samebits.comparison.findings import Checked, Doubt, Finding, Findings
 from samebits.comparison.results import Fault
+from samebits.comparison.sampling import Sampler
+from samebits.execution.local import asked_dtype
 from samebits.inputs.call import Call
-from samebits.reference.envelope import Envelope
-from samebits.reference.model import NoReference, Reference, Truth, close
+from samebits.models.model import Model
+from samebits.models.weights import Holding
+from samebits.reference.model import NoReference, Reference
 
-RANDOM = (
-    "the model gives other outputs from run to run: call model.eval(), and take randomness "
-    "and state other than buffers out of its forward pass."
-)
-_ZEROED_PADDING = (
-    "zeros at nn.TransformerEncoder's padded positions, from its fast path, where another backend computes values. "
-    "Mask those positions, or pass enable_nested_tensor=False"
-)
-_RUNS_BEFORE_DOUBTING_ROWS = 6
+_ROWS_AT_ONCE = 2**20
+"""In input elements. Judging more rows together takes more simulated runs and more memory."""
+Gaps = Mapping[tuple[str, str], Tensor]
 
 
-@dataclass(frozen=True)
-class Ruling:
-    fault: Fault | None = None
-    errors: list[float] = field(default_factory=list)
-    """The largest absolute error of each sample judged."""
-    envelope: Envelope | None = None
-    only_padding: bool = False
-    """The fault is only that padded positions are zero, which is none if every backend has it."""
-    stepped: list[int] = field(default_factory=list)
-    """The samples with a count, order, index, sign or step other than float64's, which a tie or threshold explains."""
+class RoundingCriterion(Criterion):
+    """Each pair of backends chooses its own samples, so that a noisy pair cannot crowd out another's fault."""
 
+    def __init__(
+        self,
+        backends: Mapping[str, Backend],
+        findings: Findings,
+        model: Model,
+        holding: Holding,
+        seed: int,
+        judge_all: bool = False,
+    ) -> None:
+        super().__init__(backends, findings)
+        self._model, self._holding, self._seed, self._judge_all = model, holding, seed, judge_all
+        self._judges: dict[tuple[torch.dtype, float], ReferenceJudge] = {}
+        self._samplers: dict[tuple[str, str], Sampler] = {}
+        self._stage, self._cleared_before = "", dict[str, set[int]]()
 
-class Judge:
-    def __init__(self, reference: Reference, seed: int) -> None:
-        self.reference, self._seed = reference, seed
-        self.splittable = True
-        """Whether a sample's outputs are the same without its batch neighbours."""
-        self.lost_input_writes = False
-        self._known_repeatable = False
-        self._systematic = SystematicErrors(reference, seed)
+    def judge_of(self, label: str, call: Call) -> ReferenceJudge:
+        backend = self.backends[label]
+        own = asked_dtype(replace(backend, options={}), self._model, call)
+        working = own if backend.is_quantised else asked_dtype(backend, self._model, call)
+        key = working, floats.TF32_EPSILON if backend.options.get("tf32") else 0.0
+        if key not in self._judges:
+            reference = Reference(self._model.module, None if working == own else working, *key, self._holding)
+            self._judges[key] = ReferenceJudge(reference, self._seed)
+        return self._judges[key]
 
-    def rule(self, call: Call, seen: list[Seen], rows: list[int] | None, samples: Sequence[int]) -> list[Ruling]:
-        """Judge the given rows, or the whole call. `samples` are the indices of the call's samples."""
-        if rows is not None and self.splittable and (rulings := self._rule_rows(call, seen, rows, samples)):
-            return rulings
-        envelope = self._envelope(call)
-        return self._rule_all(seen, envelope, samples)
+    @property
+    def _splittable(self) -> bool:
+        return all(judge.splittable for judge in self._judges.values())
 
-    def require_repeatable(self, call: Call, truth: Truth | None = None) -> None:
-        if not self._known_repeatable and not self.reference.is_repeatable(call, truth or self.reference.truth(call)):
-            raise NoReference(RANDOM)
-        self._known_repeatable = True
+    def judge(self, case: Case) -> Iterator[Finding]:
+        if case.stage != self._stage:
+            # Other kernels run now, so what was judged so far says nothing about them.
+            self._stage, self._samplers = case.stage, {}
+            self._cleared_before = {label: set(self.findings.errors(label)) for label in self.backends}
+        call, notable = case.batch.call, case.notable
+        for label, seen in case.again.items():
+            try:
+                self.judge_of(label, call).require_repeatable(call)
+            except NoReference as reason:
+                yield Doubt(label, str(reason))
+            yield from self._rule(case, {label: seen}, None)
+        gaps = case.gaps or {("", ""): torch.zeros(len(notable), dtype=torch.float64)}
+        if not self._splittable or any(seen.effects for seen in case.seen.values()):
+            gaps, notable = _as_one(gaps), notable.any(0, keepdim=True)
+        samplers = {pair: self._samplers.setdefault(pair, Sampler(self._seed, len(gaps))) for pair in gaps}
+        for pair in case.gaps:
+            if min(self.judge_of(label, call).reference.working.itemsize for label in pair) <= 2:
+                samplers[pair].watch(*(case.seen[label].outputs for label in pair), call.samples)
+        done = sorted({row for pair in gaps for row in samplers[pair].urgent(gaps[pair], notable)})
+        yield from self._rule_rows(case, done, gaps)
+        # Skip random reference checks when the outputs match a recording: they were made when it was recorded.
+        matches = any(self.backends[label].is_recording for label in case.seen) and not any(
+            map(Tensor.any, gaps.values())
+        )
+        if matches or (done and not self._splittable):
+            return
+        spent = sum(judge.reference.work for judge in self._judges.values())
+        further = {row for pair in gaps for row in samplers[pair].further(gaps[pair], notable, done, spent)}
+        rest = [row for row in range(len(notable)) if row not in done and (self._judge_all or row in further)]
+        step = max(1, _ROWS_AT_ONCE * call.samples // max(1, sum(map(torch.numel, call.tensors.values()))))
+        for start in range(0, len(rest), step):
+            yield from self._rule_rows(case, rest[start : start + step], gaps)
+            if not self._splittable:
+                return
 
-    def _envelope(self, call: Call) -> Envelope:
-        state = torch.get_rng_state()
-        truth = self.reference.truth(call)
-        if not torch.equal(state, torch.get_rng_state()):
-            self.require_repeatable(call, truth)
-        return Envelope(self.reference, call, truth, self._seed)
+    def _rule_rows(self, case: Case, rows: list[int], gaps: Gaps) -> Iterator[Finding]:
+        if not rows:
+            return
+        whole = len(rows) == len(next(iter(gaps.values())))
+        before = {judge: judge.reference.work for judge in self._judges.values()}
+        yield from self._rule(case, case.seen, None if whole else rows)
+        work = sum(
+            judge.reference.last_work for judge in self._judges.values() if judge.reference.work != before.get(judge)
+        )
+        judged = {pair: gap[rows] for pair, gap in gaps.items()} if whole or self._splittable else _as_one(gaps)
+        for pair, gap in judged.items():
+            self._samplers[pair].record(gap, work / len(gap))
 
-    def _rule_rows(self, call: Call, seen: list[Seen], rows: list[int], samples: Sequence[int]) -> list[Ruling] | None:
-        """None if the rows cannot be judged without their neighbours."""
-        part = call.take(rows)
-        try:
-            envelope = self._envelope(part)
-        except NoReference:
-            self.splittable = False
-            return None
-        truth = envelope.truth
-        parts = [replace(each, outputs=_take(each.outputs, rows)) for each in seen]
-        self.splittable = not truth.effects and all(each.shape[:1] == (len(rows),) for each in truth.outputs.values())
-        if self.splittable and not all(self._passes_early(each, envelope) for each in parts):
-            whole = self.reference.truth(call).outputs
-            self.splittable = whole.keys() == truth.outputs.keys() and all(
-                whole[path].shape[:1] == (call.rows,) and close(whole[path][rows], truth.outputs[path])
-                for path in whole
-            )
-        if not self.splittable:
-            return None
-        return self._rule_all(parts, envelope, [samples[row] for row in rows])
-
-    def _passes_early(self, seen: Seen, envelope: Envelope) -> bool:
-        outputs = trees.align(seen.outputs, envelope.truth.outputs)
-        if malformed(seen, outputs, envelope.truth, [0]):
-            return False
-        return seen.by_answers or envelope.settle(outputs, _RUNS_BEFORE_DOUBTING_ROWS).ratio <= 1
-
-    def _rule_all(self, seen: list[Seen], envelope: Envelope, samples: Sequence[int]) -> list[Ruling]:
-        call = envelope.call
-        if lost := self.reference.lost_in_cast(call):
-            uncast = Envelope(self.reference.uncast, call, self.reference.uncast.truth(call), self._seed)
-            if overflow.is_harmed(envelope.truth.outputs, uncast.truth):
-                return [self._rule_after_overflow(side, envelope.truth, uncast, lost, samples) for side in seen]
-        return [self._rule(side, envelope, samples) for side in seen]
-
-    def _rule_after_overflow(
-        self, seen: Seen, cast: Truth, uncast: Envelope, lost: tuple[str, float], samples: Sequence[int]
-    ) -> Ruling:
-        """The cast ruins the model's outputs, so they are no standard. A backend may have kept the value wider."""
-        outputs = trees.align(seen.outputs, cast.outputs)
-        if fault := overflow.cast_fault(seen.side, outputs, cast, uncast.truth, lost, samples):
-            return Ruling(fault, _sample_errors(outputs, uncast.truth, len(samples)), uncast)
-        return self._rule_against(replace(seen, any_float_type=True), uncast, samples)
-
-    def _rule(self, seen: Seen, envelope: Envelope, samples: Sequence[int]) -> Ruling:
-        call, ruling = envelope.call, self._rule_against(seen, envelope, samples)
-        if ruling.fault is None and not (ruling.stepped or seen.by_answers):
-            outputs = trees.align(seen.outputs, envelope.truth.outputs)
-            return replace(ruling, fault=self._systematic.add(seen.side, outputs, envelope))
-        if ruling.fault is None or not ruling.errors or (zeroed := self.reference.with_zeroed_padding) is None:
-            return ruling
-        other = self._rule_against(seen, Envelope(zeroed, call, zeroed.truth(call), self._seed), samples)
-        if other.fault is None:
-            return replace(
-                other, fault=replace(ruling.fault, kind="values", message=_ZEROED_PADDING), only_padding=True
-            )
-        return other if other.errors and max(other.errors) < max(ruling.errors) else ruling
-
-    def _rule_against(self, seen: Seen, envelope: Envelope, samples: Sequence[int]) -> Ruling:
-        truth = envelope.truth
-        outputs = trees.align(seen.outputs, truth.outputs)
-        fault = malformed(seen, outputs, truth, samples)
-        if fault is None or fault.kind == "nonfinite":
-            fault = overflow.result_fault(seen.side, outputs, envelope, samples) or fault
-        if fault is None and not seen.by_answers and (excess := envelope.settle(outputs)).ratio > 1:
-            fault = wrong_values(seen.side, outputs, envelope, excess, samples)
-        fault = fault or self._side_effect(seen, envelope)
-        if fault is not None:
-            self.require_repeatable(envelope.call, truth if envelope.reference is self.reference else None)
-        measurable = fault is None or fault.kind not in ("shape", "dtype")
-        errors = _sample_errors(outputs, truth, len(samples)) if measurable else []
-        stepped = [] if fault or seen.by_answers else _stepped_samples(envelope.stepped(outputs), samples)
-        return Ruling(fault, errors, envelope, stepped=stepped)
-
-    def _side_effect(self, seen: Seen, envelope: Envelope) -> Fault | None:
-        truth, left = envelope.truth, {}
-        for path in sorted((truth.effects.keys() | seen.effects.keys()) & truth.initial.keys()):
-            if path.startswith("input") and not seen.writes_inputs:
-                self.lost_input_writes = True
+    def _rule(self, case: Case, seen: Mapping[str, Seen], rows: list[int] | None) -> Iterator[Finding]:
+        """Judge every backend that could still pass."""
+        call, samples = case.batch.call, case.batch.samples
+        groups: dict[ReferenceJudge, list[str]] = {}
+        for label in filter(self.findings.is_open, seen):
+            groups.setdefault(self.judge_of(label, call), []).append(label)
+        rulings: list[tuple[str, Ruling, Sequence[int]]] = []
+        for judge, labels in groups.items():
+            try:
+                found = judge.rule(call, [seen[label] for label in labels], rows, samples[: call.samples])
+            except NoReference as reason:
+                yield from (Doubt(label, str(reason)) for label in labels)
                 continue
-            left[path] = seen.effects.get(path, truth.initial[path])
-            if path not in truth.effects or left[path].shape != truth.effects[path].shape:
-                return Fault(
-                    seen.side, "side effect", f"a side effect: it changes {path} as the model does not", None, path
-                )
-        if (excess := envelope.settle(left)).ratio <= 1:
-            return None
-        how = "leaves other values in" if excess.path in seen.effects else "does not update"
-        return Fault(seen.side, "side effect", f"a side effect: it {how} {excess.path}", None, excess.path)
+            judged = [samples[row] for row in rows] if rows is not None and judge.splittable else samples
+            rulings += [(label, ruling, judged) for label, ruling in zip(labels, found, strict=True)]
+        alike = all(ruling.only_padding for _, ruling, _ in rulings)
+        for label, ruling, judged in rulings:
+            errors = ruling.errors * len(judged) if call.whole else ruling.errors
+            yield Checked(label, dict(zip(judged, errors, strict=False)), ruling.envelope, ruling.stepped)
+            if ruling.fault and not alike:
+                yield self._placed(ruling.fault, case)
+
+    def _placed(self, fault: Fault, case: Case) -> Fault:
+        if parts := case.batch.parts:
+            sample = parts.get((fault.output or "").partition(".")[0])
+            message = fault.message.replace(f" of sample {fault.sample}", "").replace(
+                "output call ", "the output of call "
+            )
+            return replace(fault, message=message, sample=sample)
+        if not case.stage:
+            return fault
+        # Only a sample that passed the reference in the earlier pass shows that this one is to blame.
+        where = "only" if fault.sample in self._cleared_before[fault.side] else "seen"
+        return replace(fault, message=f"{fault.message} ({where} in {case.stage})")
+
+    def conclude(self) -> Iterator[Finding | str]:
+        if any(judge.lost_input_writes for judge in self._judges.values()):
+            yield "The model writes to its inputs, and an exported graph does not: do not rely on that write."
 
 
-def _take(outputs: trees.Leaves, rows: list[int]) -> trees.Leaves:
-    return {path: values[rows] for path, values in outputs.items()}
-
-
-def _stepped_samples(masks: trees.Leaves, samples: Sequence[int]) -> list[int]:
-    stepped = torch.zeros(len(samples), dtype=torch.bool)
-    for mask in masks.values():
-        stepped |= mask.reshape(len(samples) if mask.shape[:1] == (len(samples),) else 1, -1).any(1)
-    return [samples[row] for row in stepped.nonzero().flatten().tolist()]
-
-
-def _sample_errors(outputs: trees.Leaves, truth: Truth, samples: int) -> list[float]:
-    worst = torch.zeros(samples, dtype=torch.float64)
-    for path, got in outputs.items():
-        if got.numel() and path in truth.outputs and got.shape == truth.outputs[path].shape:
-            error = floats.distance(got, truth.outputs[path])
-            worst = worst.maximum(error.reshape(samples if got.shape[:1] == (samples,) else 1, -1).amax(1))
-    return worst.tolist()
+def _as_one(gaps: Gaps) -> Gaps:
+    """For a call whose samples cannot be judged apart."""
+    return {pair: gap.amax(0, keepdim=True) for pair, gap in gaps.items()}

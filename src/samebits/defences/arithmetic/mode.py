@@ -41,7 +41,7 @@ class ExactMode(TorchFunctionMode):
     def __init__(self, kernel: str, version: int, sampling: bool = False, seal: bool = False) -> None:
         super().__init__()
         self.kernel, self.version, self.sampling, self.seal = kernel, version, sampling, seal
-        self.watch: Watch | None = None
+        self.watch: EscapeDetector | None = None
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -158,7 +158,7 @@ def _traced(key: str, kernel: str, version: int, /, *args: Any, **kwargs: Any) -
 @contextmanager
 def watched(mode: ExactMode) -> Iterator[None]:
     """Run a block under the mode, and refuse it if any arithmetic went past."""
-    mode.watch = watch = Watch()
+    mode.watch = watch = EscapeDetector()
     torch_private.push_operator_mode(watch)
     try:
         with mode:
@@ -172,7 +172,7 @@ def watched(mode: ExactMode) -> Iterator[None]:
         )
 
 
-class Watch(OperatorMode):
+class EscapeDetector(OperatorMode):
     """Notes arithmetic that reaches PyTorch without passing the mode, as that of TorchScript or an extension does."""
 
     bystander = True

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from samebits.errors import UsageError, optional_module
 from samebits.floats import distance, dtype_name
 from samebits.inputs.call import repeated_rows
-from samebits.inputs.sample import Needs
+from samebits.inputs.sample import InputSpec
 from samebits.models.model import Model
 from samebits.models.onnx_graph.program import Frame, Program, Scope
 from samebits.models.onnx_graph.reading import (
@@ -166,14 +166,14 @@ def load_onnx(spec: str) -> Model:
     return Model(module, spec, spec, needs=_needs(ports), scales_pixels=not takes_bytes)
 
 
-def _needs(ports: Sequence[_Input]) -> Needs:
+def _needs(ports: Sequence[_Input]) -> InputSpec:
     shape = ports[0].shape if len(ports) == 1 else ()
     if len(shape) == 4 and shape[1] in (1, 3):
-        return Needs(shape[1])
+        return InputSpec(shape[1])
     if len(shape) != 4 or shape[3] not in (1, 3):
-        return Needs()
+        return InputSpec()
 
     def channels_last(image: Image) -> Tensor:
         return torch.from_numpy(np.atleast_3d(np.array(image.convert("L" if shape[3] == 1 else "RGB"))))
 
-    return Needs(None, channels_last)
+    return InputSpec(None, channels_last)

@@ -19,33 +19,35 @@ from samebits.defences.examples import Example, prompt_example
 from samebits.defences.guarding import reference_for
 from samebits.defences.serving import require_real
 from samebits.errors import UsageError
-from samebits.execution.lineup import Lineup, line_up
-from samebits.execution.local import Side
+from samebits.execution.executor import Executor
+from samebits.execution.starting import open_testbed
+from samebits.execution.testbed import Testbed
 from samebits.inputs.call import Call
 from samebits.results import Rate
-from samebits.tasks import answers
+from samebits.tasks.task import Task
 from samebits.timing import best_seconds
 from samebits.workflows.hardening.results import Trial
-from samebits.workflows.hardening.subject import Deployment, Subject, answers_alone
+from samebits.workflows.hardening.subject import Deployment, HardeningTarget, answers_alone
 
 
 @dataclass
 class Gauge:
     """Holds what the undefended model showed, which is measured first."""
 
-    subject: Subject
+    subject: HardeningTarget
     inputs: object
     plan: Plan
     search_samples: int
     search: Search | None = None
     unsearched: str | None = None
-    validated: Tensor | None = None
+    validated: Sequence[Any] = ()
+    """The first backend's output for each example."""
     seconds: float = math.nan
 
     def measure(self, trial: Trial, deployment: Deployment) -> Trial:
-        examples, rule = self.subject.examples, self.subject.answer
-        with line_up(deployment.model, deployment.backends, seed=self.subject.seed) as lineup:
-            sides = [lineup.open(backend, examples[0].call) for backend in lineup.backends]
+        examples, rule = self.subject.examples, self.subject.task
+        with open_testbed(deployment.model, deployment.backends, seed=self.subject.seed) as testbed:
+            sides = [testbed.open(backend, examples[0].call) for backend in testbed.backends]
             outputs = [[side.run(each.call) for each in examples] for side in sides]
             require_real(deployment.sides)
             seconds = best_seconds(lambda: [sides[1].run(each.call) for each in examples])
@@ -53,24 +55,31 @@ class Gauge:
             trial = replace(trial, same_bits=_same_bits(outputs), slowdown=seconds / self.seconds)
             if rule is None:
                 return trial
-            given = [
-                _joined([each.answers(out, rule) for each, out in zip(examples, row, strict=True)]) for row in outputs
-            ]
-            self.validated = given[0] if self.validated is None else self.validated
-            labels = [each.call.labels for each in examples if each.call.labels is not None]
-            right = rule.correct(given[1], torch.cat(labels)) if len(labels) == len(examples) else None
+            self.validated = self.validated or outputs[0]
+            flips = self._changed(outputs[0], outputs[1], rule)
+            graded = (
+                rule.correct(example.read(output, rule), example.batch)
+                for example, output in zip(examples, outputs[1], strict=True)
+            )
+            right = [found for found in graded if found is not None and len(found)]
             trial = replace(
                 trial,
-                flips=_rate(_differ(given)),
-                changed=_rate(_differ([self.validated, given[1]])),
-                accuracy=None if right is None else _rate(right),
+                flips=_rate(flips),
+                changed=_rate(self._changed(self.validated, outputs[1], rule)),
+                accuracy=_rate(torch.cat(right)) if len(right) == len(examples) else None,
             )
             if self.search and self.search.chimeras and trial.lines:
                 left = [self._splits(each, sides, rule) for each in self.search.chimeras]
                 trial = replace(trial, survivors=_rate(torch.tensor(left)))
-            trial = self._attack(trial, lineup, seconds / len(given[0]))
+            trial = self._attack(trial, testbed, seconds / len(flips))
             require_real(deployment.sides)
             return trial
+
+    def _changed(self, first: Sequence[Any], second: Sequence[Any], task: Task) -> Tensor:
+        """For each sample, from two runs' outputs for all examples."""
+        pairs = zip(self.subject.examples, first, second, strict=True)
+        found = (example.changed(one, other, task) for example, one, other in pairs)
+        return torch.cat([changed for changed in found if changed is not None])
 
     def vouch_for_exact(self, trial: Trial) -> Trial:
         """The trial, with a problem unless the exact model differs from the plain one by rounding at most."""
@@ -90,21 +99,22 @@ class Gauge:
             subject.model,
             self.inputs if calls[0].procedure else calls,
             ["eager", Backend.from_callable(reference_for(subject.model.module, "exact"), "exact")],
-            answer=subject.answer.name if subject.answer and subject.answer.has_margin else None,
+            answer="auto" if calls[0].procedure else None,
             limit=sum(call.samples for call in calls),
             seed=subject.seed,
             new_tokens=1,
         ).verdict
 
-    def _splits(self, chimera: Chimera, sides: Sequence[Side], rule: answers.Answer) -> bool:
+    def _splits(self, chimera: Chimera, sides: Sequence[Executor], rule: Task) -> bool:
         model = self.subject.model
         if isinstance(chimera.input, str):
             example = prompt_example(model, [replace(chimera.original, text=chimera.input)])
         else:
             example = Example(Call((model.prepare(chimera.input[None]),)))
-        return bool(_differ(answers_alone(sides, example, rule)))
+        first, *others = answers_alone(sides, example, rule)
+        return not all(torch.equal(first, other) for other in others)
 
-    def _attack(self, trial: Trial, lineup: Lineup, sample_seconds: float) -> Trial:
+    def _attack(self, trial: Trial, testbed: Testbed, sample_seconds: float) -> Trial:
         if self.unsearched:
             return trial
         plan = self.plan
@@ -115,17 +125,17 @@ class Gauge:
             # times what the undefended model took.
             least = 3 * max((each.passes for each in self.search.chimeras), default=100)
             plan = replace(plan, passes=max(least, min(PASSES, int((plan.budget or 0) / sample_seconds / 4))))
-        found = self._search(lineup, plan)
+        found = self._search(testbed, plan)
         if found is None:
             return trial
         self.search = self.search or found
         return _attacked(trial, found)
 
-    def _search(self, lineup: Lineup, plan: Plan) -> Search | None:
+    def _search(self, testbed: Testbed, plan: Plan) -> Search | None:
         try:
-            found = search_inputs(lineup, self.inputs, None, self.search_samples, plan)
+            found = search_inputs(testbed, self.inputs, None, self.search_samples, plan)
             if not found.searched and found.seconds >= (plan.budget or math.inf):
-                found = search_inputs(lineup, self.inputs, None, 1, replace(plan, budget=None))
+                found = search_inputs(testbed, self.inputs, None, 1, replace(plan, budget=None))
         except UsageError as reason:
             if self.search:
                 raise
@@ -143,16 +153,6 @@ def _attacked(trial: Trial, search: Search) -> Trial:
 def _same_bits(outputs: list[list[Any]]) -> bool:
     first, *others = (list(trees.leaves(row).values()) for row in outputs)
     return bool(first) and all(len(each) == len(first) and all(map(floats.same_bits, first, each)) for each in others)
-
-
-def _joined(rows: list[Tensor]) -> Tensor:
-    """Answers of different widths, as from sequences of different lengths, are filled up."""
-    width = max(each.shape[1] for each in rows)
-    return torch.cat([torch.nn.functional.pad(each.long(), (0, width - each.shape[1])) for each in rows])
-
-
-def _differ(given: Sequence[Tensor]) -> Tensor:
-    return torch.stack([(each != given[0]).any(1) for each in given[1:]]).any(0)
 
 
 def _rate(hits: Tensor) -> Rate:

@@ -13,18 +13,18 @@ from samebits.backends.options import FOR_PROMPTS
 from samebits.backends.served import Served
 from samebits.defences.examples import Example
 from samebits.defences.serving import Forward
-from samebits.execution.lineup import line_up
-from samebits.execution.local import Side
+from samebits.execution.executor import Executor
+from samebits.execution.starting import open_testbed
 from samebits.inputs.call import Call
 from samebits.models.model import Model
-from samebits.tasks.answers import Answer
+from samebits.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class Deployment:
     model: Model
     """Gives an attacker its gradients."""
-    sides: Sequence[Side]
+    sides: Sequence[Executor]
     forwards: Sequence[Forward]
     """For each side, the defended model's forward pass."""
     on_prompts: bool
@@ -51,22 +51,24 @@ def _backend(inner: Backend, forward: Forward, on_prompts: bool) -> Backend:
     return Backend(inner.label, Served, options | {"call": call})
 
 
-def answers_alone(sides: Sequence[Side], example: Example, rule: Answer) -> list[Tensor]:
+def answers_alone(sides: Sequence[Executor], example: Example, task: Task) -> list[Tensor]:
     """Each side's answer to one sample. With `batch=N`, the sample is its own neighbours."""
-    copies = (replace(example, call=example.call.take([0] * each.backend.options.get("batch", 1))) for each in sides)
-    return [each.answers(side.run(each.call), rule)[:1] for each, side in zip(copies, sides, strict=True)]
+    sizes = (side.backend.options.get("batch", 1) for side in sides)
+    copies = (Example(example.call.take([0] * size), [*example.prompts] * size) for size in sizes)
+    return [task.answers(copy.read(side.run(copy.call), task))[:1] for copy, side in zip(copies, sides, strict=True)]
 
 
 @dataclass(frozen=True)
-class Subject:
+class HardeningTarget:
     model: Model
     backends: Sequence[Backend]
     examples: Sequence[Example]
-    answer: Answer | None
+    task: Task | None
+    """None if the model has no answer that one sample could change."""
     seed: int
     children: ExitStack
     """Closes the child processes of the deployments."""
-    open_side: Callable[[Model, Backend, Call], Side] | None = None
+    open_side: Callable[[Model, Backend, Call], Executor] | None = None
 
     @cached_property
     def plain(self) -> Deployment:
@@ -78,6 +80,6 @@ class Subject:
         if self.open_side:
             sides = [self.open_side(model, backend, call) for backend in backends]
         else:
-            lineup = self.children.enter_context(line_up(model, backends, seed=self.seed))
-            sides = [lineup.open(backend, call) for backend in lineup.backends]
+            testbed = self.children.enter_context(open_testbed(model, backends, seed=self.seed))
+            sides = [testbed.open(backend, call) for backend in testbed.backends]
         return Deployment(model, sides, [side.run for side in sides], call.procedure is not None)

@@ -11,23 +11,23 @@ from samebits.chimeras.results import Search
 from samebits.comparison.comparing import DEFAULT_BACKENDS
 from samebits.defences.examples import Example, read_examples
 from samebits.errors import SamebitsError, UsageError
-from samebits.execution.lineup import Lineup, check_limit, line_up
+from samebits.execution.starting import open_testbed
+from samebits.execution.testbed import Testbed, check_limit
 from samebits.models.loading import ModelLike
-from samebits.tasks import answers
+from samebits.tasks.classification import Classification
+from samebits.tasks.generation import Generation
+from samebits.tasks.table import AnswerLike, settled, task_for
+from samebits.tasks.task import Task
 from samebits.workflows.hardening.candidates import CANDIDATES
 from samebits.workflows.hardening.measuring import Gauge
 from samebits.workflows.hardening.results import Hardening, Trial
-from samebits.workflows.hardening.subject import Subject
+from samebits.workflows.hardening.subject import HardeningTarget
 
 
-def _answer(lineup: Lineup, example: Example, answer: answers.AnswerLike) -> answers.Answer | None:
-    parsed, text = answers.parse_answer(answer), lineup.model.text
-    output = trees.leaves(lineup.check_input(example.call))
-    if parsed is None or parsed.kind == "neighbours" or (example.call.procedure and text and text.kind == "embedding"):
-        return None
-    if parsed.kind != "auto":
-        return parsed
-    return answers.Answer("argmax") if example.call.procedure else answers.guess_answer(output, example.call.rows)
+def _task(testbed: Testbed, example: Example, answer: AnswerLike) -> Task | None:
+    output, task = testbed.check_input(example.call), task_for(testbed.model, answer, bool(example.prompts)).answering
+    task = Classification() if isinstance(task, Generation) else settled(task, trees.leaves(output), example.batch)
+    return None if task.whole_set or example.changed(output, output, task) is None else task
 
 
 def harden(
@@ -36,7 +36,7 @@ def harden(
     on: Iterable[BackendLike] = DEFAULT_BACKENDS,
     *,
     defences: Iterable[str] | None = None,
-    answer: answers.AnswerLike = "auto",
+    answer: AnswerLike = "auto",
     limit: int | None = defaults.HARDEN_LIMIT,
     seed: int = 0,
     budget: float = defaults.ATTACK_BUDGET,
@@ -52,12 +52,12 @@ def harden(
     if unknown := [each for each in names if each not in CANDIDATES]:
         raise UsageError(f"There is no defence {unknown[0]!r}: choose from {', '.join(CANDIDATES)}.")
     plan = Plan(answer=answer, seed=seed, budget=budget)
-    with line_up(model, two_backends(on, "harden"), seed=seed) as lineup:
-        return harden_lineup(lineup, inputs, names, limit, plan, search_samples)
+    with open_testbed(model, two_backends(on, "harden"), seed=seed) as testbed:
+        return harden_testbed(testbed, inputs, names, limit, plan, search_samples)
 
 
-def harden_lineup(
-    lineup: Lineup,
+def harden_testbed(
+    testbed: Testbed,
     inputs: object,
     names: Sequence[str],
     limit: int | None,
@@ -66,19 +66,19 @@ def harden_lineup(
     found: Search | None = None,
 ) -> Hardening:
     """`found` is a search of the undefended model that has been made already."""
-    examples = list(read_examples(lineup, inputs, limit))
+    examples = list(read_examples(testbed, inputs, limit))
     with contextlib.ExitStack() as children:
-        answer = _answer(lineup, examples[0], plan.answer)
-        subject = Subject(lineup.model, lineup.backends, examples, answer, plan.seed, children)
+        task = _task(testbed, examples[0], plan.answer)
+        subject = HardeningTarget(testbed.model, testbed.backends, examples, task, plan.seed, children)
         gauge = Gauge(subject, inputs, plan, min(search_samples, limit or search_samples), found)
         undefended = _tried(gauge, "none")
         trials = [] if undefended.slowdown is None else [_tried(gauge, name) for name in names]
     notes = [gauge.unsearched] if gauge.unsearched else []
-    if subject.answer is None:
+    if subject.task is None:
         notes.append("The model has no answer to split, so only the bits were compared: set answer if it has one.")
     elif gauge.search and not (gauge.search.chimeras or gauge.search.verdict):
         notes.append("The search did not split the undefended model either, so finding nothing says little.")
-    return Hardening(lineup.model.name, [each.label for each in lineup.backends], undefended, trials, notes)
+    return Hardening(testbed.model.name, [each.label for each in testbed.backends], undefended, trials, notes)
 
 
 def _tried(gauge: Gauge, name: str) -> Trial:

@@ -1,0 +1,1 @@
+"""One backend's run, saved to be compared on another machine or version."""
