@@ -94,3 +94,13 @@ def test_an_output_without_a_finite_number_is_not_excused_by_another(bad, x):
 def test_a_sample_without_a_number_on_every_backend_is_not_ok(bad, x):
     result = sb.compare(lambda rows: rows.index_fill(0, torch.tensor(3), bad), x, ["eager", "eager"])
     assert (result.verdict, result.nan_samples, result.ok) == ("identical", [3], False)
+
+
+def test_a_model_that_magnifies_rounding_to_the_size_of_its_outputs(x):
+    def chaotic(x):
+        for _ in range(60):
+            x = (3 * x).sin() * 2
+        return x
+
+    assert against(chaotic, x, lambda x: chaotic(x.double()).float()).verdict == "inconclusive"
+    assert against(chaotic, x, chaotic).verdict == "identical"

@@ -76,7 +76,7 @@ class Detection(Task):
 def detections(outputs: trees.Leaves, sigmoid: bool = False) -> list[Tensor]:
     """For each image, (boxes, 6). Empty if the outputs are no detector's."""
     logits, centred = named(outputs, "logits", "pred_logits"), named(outputs, "pred_boxes")
-    if logits is not None and centred is not None and logits.ndim == 3:
+    if logits is not None and centred is not None and logits.ndim == 3 and centred.shape == (*logits.shape[:2], 4):
         best = (logits.double().sigmoid() if sigmoid else logits.double().softmax(-1)[..., :-1]).max(-1)
         middle, size = centred.double().chunk(2, -1)
         return list(torch.cat([middle - size / 2, middle + size / 2, torch.stack([*best], -1)], -1))
@@ -88,15 +88,15 @@ def detections(outputs: trees.Leaves, sigmoid: bool = False) -> list[Tensor]:
 
 def _listed(outputs: trees.Leaves) -> Iterator[Tensor]:
     """From outputs that lie side by side in one tuple or dict, for one image or with the images first."""
-    candidates = [values for values in outputs.values() if values.ndim in (2, 3) and values.shape[-1] in (4, 5, 6)]
-    if (boxes := named(outputs, *_BOXES)) is None and (boxes := next(iter(candidates), None)) is None:
+    tables = {path: values for path, values in outputs.items() if values.ndim in (2, 3) and 3 < values.shape[-1] < 7}
+    if (boxes := named(tables, *_BOXES)) is None and (boxes := next(iter(tables.values()), None)) is None:
         return
-    columns = [values for values in outputs.values() if values.shape == boxes.shape[:-1]]
+    columns = {path: values for path, values in outputs.items() if values.shape == boxes.shape[:-1]}
     table = torch.zeros(*boxes.shape[:-1], 6, dtype=torch.float64)
     table[..., 4], table[..., : boxes.shape[-1]] = 1, boxes
     for place, names, floating in ((4, _SCORES, True), (5, _CLASSES, False)):
-        unnamed = next((values for values in columns if values.is_floating_point() == floating), None)
-        if (column := named(outputs, *names)) is not None or (column := unnamed) is not None:
+        unnamed = next((values for values in columns.values() if values.is_floating_point() == floating), None)
+        if (column := named(columns, *names)) is not None or (column := unnamed) is not None:
             table[..., place] = column
     yield from table if table.ndim == 3 else [table]
 

@@ -18,10 +18,16 @@ from samebits.execution.local import asked_dtype
 from samebits.inputs.call import Call
 from samebits.models.model import Model
 from samebits.models.weights import Holding
+from samebits.reference.envelope import Envelope
+from samebits.reference.limits import OVERALL_FACTOR
 from samebits.reference.model import NoReference, Reference
 
 _ROWS_AT_ONCE = 2**20
 """In input elements. Judging more rows together takes more simulated runs and more memory."""
+_CHAOTIC = (
+    "rounding alone moves this model's outputs as far as their own size, so a fault could not be told from it: "
+    "raise the precision with dtype=."
+)
 Gaps = Mapping[tuple[str, str], Tensor]
 
 
@@ -41,6 +47,7 @@ class RoundingCriterion(Criterion):
         self._model, self._holding, self._seed, self._judge_all = model, holding, seed, judge_all
         self._judges: dict[tuple[torch.dtype, float], ReferenceJudge] = {}
         self._samplers: dict[tuple[str, str], Sampler] = {}
+        self._differing, self._bounded = set[str](), dict[str, bool]()
         self._stage, self._cleared_before = "", dict[str, set[int]]()
 
     def judge_of(self, label: str, call: Call) -> ReferenceJudge:
@@ -73,9 +80,10 @@ class RoundingCriterion(Criterion):
         if not self._splittable or any(seen.effects for seen in case.seen.values()):
             gaps, notable = _as_one(gaps), notable.any(0, keepdim=True)
         samplers = {pair: self._samplers.setdefault(pair, Sampler(self._seed, len(gaps))) for pair in gaps}
-        for pair in case.gaps:
+        for pair, gap in case.gaps.items():
+            self._differing.update(pair if gap.any() else ())
             if min(self.judge_of(label, call).reference.working.itemsize for label in pair) <= 2:
-                samplers[pair].watch(*(case.seen[label].outputs for label in pair), call.samples)
+                samplers[pair].watch(case.seen[pair[0]].outputs, case.seen[pair[1]].outputs, call.samples)
         done = sorted({row for pair in gaps for row in samplers[pair].urgent(gaps[pair], notable)})
         yield from self._rule_rows(case, done, gaps)
         # Skip random reference checks when the outputs match a recording: they were made when it was recorded.
@@ -125,6 +133,8 @@ class RoundingCriterion(Criterion):
         for label, ruling, judged in rulings:
             errors = ruling.errors * len(judged) if call.whole else ruling.errors
             yield Checked(label, dict(zip(judged, errors, strict=False)), ruling.envelope, ruling.stepped)
+            if ruling.envelope:
+                self._bounded[label] = self._bounded.get(label) or not _is_chaotic(ruling.envelope)
             if ruling.fault and not alike:
                 yield self._placed(ruling.fault, case)
 
@@ -142,8 +152,20 @@ class RoundingCriterion(Criterion):
         return replace(fault, message=f"{fault.message} ({where} in {case.stage})")
 
     def conclude(self) -> Iterator[Finding | str]:
+        yield from (Doubt(label, _CHAOTIC) for label in self._differing if not self._bounded.get(label, True))
         if any(judge.lost_input_writes for judge in self._judges.values()):
             yield "The model writes to its inputs, and an exported graph does not: do not rely on that write."
+
+
+def _is_chaotic(envelope: Envelope) -> bool:
+    """Whether outputs of zero would lie within it."""
+    spreads = [
+        spread for spread in envelope.spreads.values() if spread.truth.is_floating_point() and spread.truth.numel()
+    ]
+    if not (envelope.runs and spreads):
+        return False
+    sizes = ([float(part.nan_to_num(0, 0, 0).norm()) for part in (spread.truth, spread.typical)] for spread in spreads)
+    return all(0 < size < OVERALL_FACTOR * noise for size, noise in sizes)
 
 
 def _as_one(gaps: Gaps) -> Gaps:
