@@ -4,11 +4,15 @@ import contextlib
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from samebits import progress
 from samebits.cli.destinations import Destinations
 from samebits.errors import UsageError
 from samebits.inputs.protection import refusing_reads
+
+if TYPE_CHECKING:
+    from samebits.cli.output import CommandOutput
 
 
 @contextlib.contextmanager
