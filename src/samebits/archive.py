@@ -139,7 +139,10 @@ def _typed(kind: Any, value: Any) -> Any:
     if origin in (list, tuple) and isinstance(value, list):
         return origin(_typed(parts[0], each) for each in value)
     if origin is dict and isinstance(value, dict):
-        return {parts[0](key): _typed(parts[1], each) for key, each in value.items()}
+        return {
+            _typed(parts[0], int(key) if parts[0] is int else key): _typed(parts[1], entry)
+            for key, entry in value.items()
+        }
     if kind is float and (type(value) in (int, float) or value in ("inf", "-inf", "nan")):
         return float(value)
     if type(value) is kind and (kind is not int or 0 <= value < 2**53):

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+_INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+QUANTISED = {"int8": torch.int8, "int4": _INT4, "fp8": torch.float8_e4m3fn}
+"""The quantised formats. Each dtype only stands for its format in a backend's options: nothing is cast to it."""
 TF32_EPSILON = 2.0**-10
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -16,7 +19,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def dtype_option(dtype: torch.dtype) -> str:
     """How a backend's `dtype=` option spells it."""
-    return next((name for name, each in DTYPES.items() if each == dtype), dtype_name(dtype))
+    return next((name for name, known in (DTYPES | QUANTISED).items() if known == dtype), dtype_name(dtype))
 
 
 def epsilon(dtype: torch.dtype) -> float:

@@ -81,4 +81,5 @@ def plain(value: Any) -> Any:
 def document(kind: str, **content: Any) -> dict[str, Any]:
     """The top level of a JSON report, which always has the same few keys."""
     head = {"schema": SCHEMA_VERSION, "kind": kind, "verdict": None, "flips": [], "chimeras": [], "module": None}
+    head["causes"] = []
     return {**head, **plain(content)}

@@ -21,7 +21,7 @@ from samebits.backends.recorded import Recorded
 from samebits.backends.runner import Runner
 from samebits.backends.served import Served
 from samebits.errors import UsageError
-from samebits.floats import dtype_name
+from samebits.floats import QUANTISED, dtype_name
 
 RUNNERS: dict[str, type[Runner]] = {
     "eager": Eager,
@@ -84,8 +84,13 @@ class Backend:
         return self.runner is Recorded
 
     @property
+    def format(self) -> str | None:
+        """int8, int4 or fp8, as declared or as a comparison read it from the file or module. None for floats."""
+        return next((name for name, dtype in QUANTISED.items() if dtype == self.options.get("dtype")), None)
+
+    @property
     def is_quantised(self) -> bool:
-        return bool(self.options.get("dtype") == torch.int8)
+        return self.format is not None
 
     @property
     def traits(self) -> Traits:
@@ -133,7 +138,7 @@ class Backend:
                 raise
             except ValueError as expected:
                 raise UsageError(f"{label!r} cannot take {key}={value!r}: write {expected}.") from None
-        if options.get("dtype") == torch.int8 and not runner.is_foreign(options):
+        if options.get("dtype") in QUANTISED.values() and not runner.is_foreign(options):
             raise UsageError(f"{label!r} does not quantise: give your quantised model with file= or python:call=.")
         backend = cls(label, runner, options)
         # One that is placed on other nodes is checked there.

@@ -16,7 +16,7 @@ def check_file(options: Options, asked: torch.dtype) -> str | None:
     kinds = (DTYPES.get(each.data_type) for each in messages(model, "TensorProto") if len(each.dims) > 1)
     half = next((each for each in kinds if each in (torch.float16, torch.bfloat16)), None)
     lowest = torch.int8 if is_quantised(model) else half
-    if lowest is None or asked == torch.int8:
+    if lowest is None or asked in floats.QUANTISED.values():
         return None
     if lowest != torch.int8 and floats.epsilon(lowest) <= floats.epsilon(asked):
         return None

@@ -48,7 +48,7 @@ def can_trace() -> bool:
 
 
 def lowered_precision(used: torch.dtype, asked: torch.dtype) -> str | None:
-    if asked == torch.int8 or floats.epsilon(used) <= floats.epsilon(asked):
+    if asked in floats.QUANTISED.values() or floats.epsilon(used) <= floats.epsilon(asked):
         return None
     raise_it = (
         "use another backend"
@@ -83,7 +83,7 @@ class OpenVino(Exported):
     @classmethod
     def is_foreign(cls, options: Options) -> bool:
         # It takes its precision as a hint, on the weights as they are.
-        return "file" in options or options.get("dtype") != torch.int8
+        return "file" in options or options.get("dtype") not in floats.QUANTISED.values()
 
     def convert(self, flat: Flat, example: trees.Leaves, open_axes: OpenAxes) -> Graph:
         with self.converting("Converting to OpenVINO", OTHER_ROUTE), warnings.catch_warnings(action="ignore"):

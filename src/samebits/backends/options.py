@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from samebits.floats import DTYPES, dtype_name
+from samebits.floats import DTYPES, QUANTISED, dtype_name
 
 Parser = Callable[[str], Any]
 Options = dict[str, Any]
@@ -38,8 +38,8 @@ def count(most: int) -> Parser:
 
 
 def dtype(text: str) -> torch.dtype:
-    known = {**DTYPES, "int8": torch.int8}
-    spellings = known | {dtype_name(each): each for each in known.values()} | {"qint8": torch.int8}
+    known = DTYPES | QUANTISED
+    spellings = known | {dtype_name(kind): kind for kind in known.values()} | {"qint8": torch.int8}
     if text.lower() not in spellings:
         raise ValueError(" or ".join(known))
     return spellings[text.lower()]

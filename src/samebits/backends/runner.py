@@ -12,7 +12,7 @@ from torch import nn
 from samebits import progress
 from samebits.backends.options import COMMON, Options, Parser
 from samebits.errors import CannotRun, SamebitsError, brief
-from samebits.floats import dtype_name
+from samebits.floats import QUANTISED, dtype_name, dtype_option
 from samebits.inputs.call import Call
 
 
@@ -76,7 +76,7 @@ class Runner(ABC):
 
     @property
     def precision(self) -> str:
-        return dtype_name(self.dtype)
+        return dtype_option(self.dtype) if self.dtype in QUANTISED.values() else dtype_name(self.dtype)
 
     @contextmanager
     def converting(self, what: str, remedy: str = "rewrite that part of the model") -> Iterator[None]:

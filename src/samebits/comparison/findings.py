@@ -1,11 +1,11 @@
 """What a comparison finds out about each backend. Findings are only ever added, and each result follows from them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from samebits.backends.runner import Evidence
-from samebits.comparison.results import Fault, SideResult
+from samebits.comparison.results import Answer, Cause, Fault, Question, SideResult
 from samebits.reference.envelope import Envelope
 from samebits.results import Rate
 
@@ -16,6 +16,28 @@ class Doubt:
 
     side: str
     reason: str
+    question: Question | None = None
+    """For a quantised backend, the question that stays open."""
+
+
+@dataclass(frozen=True)
+class Answered:
+    """A check of a quantised backend ran and found nothing wrong. One that fails yields a `Fault` with `question`."""
+
+    side: str
+    question: Question
+    detail: str
+    """What was checked, as a sentence."""
+
+
+@dataclass(frozen=True)
+class NotCheckable:
+    """A question does not apply to this kind of backend. That is shown, and unlike a `Doubt` it bars no verdict."""
+
+    side: str
+    question: Question
+    reason: str
+    """As a sentence."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +60,10 @@ class Checked:
     """Those on which a count, order, index or sign is not float64's, as a tie or a threshold explains."""
 
 
-Finding = Fault | Doubt | OtherJob | Checked
+Finding = Fault | Doubt | OtherJob | Checked | Answered | NotCheckable
 T = TypeVar("T", Fault, Doubt, OtherJob)
+_WORST_FIRST = ("failed", "not checkable", "answered")
+_NO_CHECK = Answer("not checkable", "No check of this ran on it.")
 
 
 class Findings:
@@ -47,8 +71,18 @@ class Findings:
         self._first: dict[tuple[type, str], Fault | Doubt | OtherJob] = {}
         self._errors: dict[str, dict[int, float]] = {}
         self._stepped: dict[str, set[int]] = {}
+        self._answers: dict[tuple[str, Question], Answer] = {}
+        self._causes: dict[str, dict[Cause, None]] = {}
 
     def add(self, finding: Finding) -> None:
+        if isinstance(finding, Fault):
+            self._causes.setdefault(finding.side, {}).update(dict.fromkeys(finding.causes))
+        if isinstance(finding, Fault | Doubt | Answered | NotCheckable) and finding.question:
+            key = finding.side, finding.question
+            answers = filter(None, [self._answers.get(key), _as_answer(finding)])
+            self._answers[key] = min(answers, key=lambda answer: _WORST_FIRST.index(answer.status))
+        if isinstance(finding, Answered | NotCheckable):
+            return
         if not isinstance(finding, Checked):
             self._first.setdefault((type(finding), finding.side), finding)
             return
@@ -69,11 +103,14 @@ class Findings:
         """Whether the backend could still pass, so that judging it further tells something."""
         return not any((kind, label) in self._first for kind in (Fault, Doubt, OtherJob))
 
+    def answer(self, label: str, question: Question) -> Answer | None:
+        return self._answers.get((label, question))
+
     def result(
-        self, label: str, evidence: Evidence | None, repeatable: bool | None, accuracy: Rate | None
+        self, label: str, evidence: Evidence | None, repeatable: bool | None, accuracy: Rate | None, format: str | None
     ) -> SideResult:
         if other_job := self.first(OtherJob, label):
-            return SideResult(label, evidence, None, other_job.reason, {}, repeatable, accuracy)
+            return SideResult(label, evidence, None, other_job.reason, {}, repeatable, accuracy, format)
         fault, found, errors = self.first(Fault, label), self.first(Doubt, label), self.errors(label)
         doubt = found.reason if found else evidence.fallback if evidence else None
         # The backend's own word names the cause better than its errors do, and holds where no reference exists.
@@ -82,4 +119,17 @@ class Findings:
             fault = Fault(label, "precision", f"less precision than was asked for, {evidence.lowered.rstrip('.')}")
         if not (fault or doubt or errors):
             doubt = "no sample was checked against float64, as the comparison ended early."
-        return SideResult(label, evidence, fault, doubt, errors, repeatable, accuracy)
+        if format and not (fault or doubt or (self.answer(label, "soundness") or _NO_CHECK).status == "answered"):
+            doubt = f"it runs in {format}, and its layers were not checked: judge its changed answers yourself."
+        fault = fault and replace(fault, causes=tuple(self._causes.get(label, ())))
+        asked: tuple[Question, ...] = ("runtime", "soundness") if format else ()
+        questions = {question: self.answer(label, question) or _NO_CHECK for question in asked}
+        return SideResult(label, evidence, fault, doubt, errors, repeatable, accuracy, format, questions)
+
+
+def _as_answer(finding: Fault | Doubt | Answered | NotCheckable) -> Answer:
+    if isinstance(finding, Fault):
+        return Answer("failed", f"It has {finding.message}.")
+    if isinstance(finding, Answered):
+        return Answer("answered", finding.detail)
+    return Answer("not checkable", finding.reason[:1].upper() + finding.reason[1:])

@@ -15,7 +15,6 @@ from samebits.comparison.criteria.criterion import Case, Criterion
 from samebits.comparison.criteria.finite import FiniteCriterion, nonfinite_rows
 from samebits.comparison.criteria.observed import Seen
 from samebits.comparison.criteria.overwriting import OverwritingCriterion
-from samebits.comparison.criteria.quantised import QuantisedCriterion
 from samebits.comparison.criteria.recorded import RecordingCriterion, recorded_result
 from samebits.comparison.criteria.rounding import RoundingCriterion
 from samebits.comparison.criteria.stored import StoredCriterion
@@ -71,7 +70,6 @@ class ComparisonLoop:
             recorded,
             OverwritingCriterion(*shared),
             self._finite,
-            QuantisedCriterion(*shared),
         ]
         if recordings:
             first = next(iter(recordings.values())).recording
@@ -204,7 +202,13 @@ class ComparisonLoop:
         for label, executor in self._prepared.recordings.items():
             repeatable[label] = recorded_result(executor.recording).repeatable
         return {
-            label: self._findings.result(label, self.sides.evidence(label), repeatable.get(label), accuracy.rate)
+            label: self._findings.result(
+                label,
+                self.sides.evidence(label),
+                repeatable.get(label),
+                accuracy.rate,
+                self.sides.backends[label].format,
+            )
             for label, accuracy in self._accuracy.items()
         }
 

@@ -7,9 +7,38 @@ from samebits.backends.runner import Evidence
 from samebits.results import Measure, Rate, document, plain
 from samebits.tasks.tokens import Tokens
 
-Verdict = Literal["fault", "inconclusive", "rounding", "identical"]
-WORST_FIRST: tuple[Verdict, ...] = ("fault", "inconclusive", "rounding", "identical")
+Verdict = Literal["fault", "inconclusive", "quantisation", "rounding", "identical"]
+WORST_FIRST: tuple[Verdict, ...] = ("fault", "inconclusive", "quantisation", "rounding", "identical")
 FaultKind = Literal["values", "nonfinite", "shape", "dtype", "side effect", "crash", "precision"]
+Question = Literal["runtime", "soundness", "cost"]
+QUESTIONS: dict[Question, str] = {
+    "runtime": "Does the runtime compute the quantised graph?",
+    "soundness": "Is it a sound quantisation of the model?",
+    "cost": "What did it cost?",
+}
+
+
+@dataclass(frozen=True)
+class Cause:
+    """What explains a fault. It is listed only once a direct check has shown it."""
+
+    name: str
+    """Such as `weights` or `calibration`."""
+    where: str
+    """The layer, in the quantiser's own terms."""
+    fix: str
+
+    def __str__(self) -> str:
+        return f"Cause: {self.name}, in {self.where}. {self.fix}"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """How one of the three questions about a quantised backend came out."""
+
+    status: Literal["answered", "failed", "not checkable"]
+    detail: str
+    """What was found, or why nothing could be, as a sentence."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +48,9 @@ class Fault:
     message: str
     sample: int | None = None
     output: str | None = None
+    causes: tuple[Cause, ...] = ()
+    question: Question | None = None
+    """For a quantised backend, the question that this fault answers with no."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +67,10 @@ class SideResult:
     repeatable: bool | None
     """Whether a second run of the first call gave the same bits."""
     accuracy: Rate | None
+    format: str | None = None
+    """int8, int4 or fp8 for a quantised backend."""
+    questions: dict[Question, Answer] = field(default_factory=dict)
+    """For a quantised backend, its runtime and its soundness. The cost belongs to a pair."""
 
 
 @dataclass(frozen=True)
@@ -107,9 +143,13 @@ class Pair:
     def __post_init__(self) -> None:
         """The one place where findings become a verdict."""
         sides = self.first, self.second
-        verdict = "identical" if self.same_bits else "rounding"
+        verdict = "identical" if self.same_bits else "quantisation" if self.quantised else "rounding"
         verdict = "inconclusive" if any(side.doubt for side in sides) else verdict
         object.__setattr__(self, "verdict", "fault" if any(side.fault for side in sides) else verdict)
+
+    @property
+    def quantised(self) -> bool:
+        return bool(self.first.format or self.second.format)
 
     @property
     def too_many_flips(self) -> bool:
@@ -118,7 +158,7 @@ class Pair:
 
     @property
     def ok(self) -> bool:
-        return self.verdict in ("identical", "rounding") and not self.too_many_flips
+        return self.verdict in ("identical", "rounding", "quantisation") and not self.too_many_flips
 
     @property
     def summary(self) -> str:
@@ -133,11 +173,15 @@ class Pair:
         if self.verdict == "identical":
             return f"Identical: {both} gave the same bits."
         changed = f", but {len(self.flips):,} answer{'s' * (len(self.flips) > 1)} changed" if self.flips else ""
+        if self.verdict == "quantisation":
+            formats = " and ".join(dict.fromkeys(side.format for side in sides if side.format))
+            return f"Quantisation: {both} differ as {formats} explains{changed}."
         size = f" (by up to {self.distances.max_absolute:.2g})" if self.distances else ""
         return f"Rounding: {both} differ only as rounding explains{size}{changed}."
 
     def __str__(self) -> str:
         lines = [self.summary]
+        lines += [str(cause) for side in (self.first, self.second) if side.fault for cause in side.fault.causes]
         if self.flips:
             shown = ", ".join(map(str, self.flips[:10])) + ", ..." * (len(self.flips) > 10)
             lines.append(f"Changed answers: {self.flip_rate}, at samples {shown}.")
@@ -187,6 +231,10 @@ class Comparison:
         return [side.fault for side in self.sides if side.fault]
 
     @property
+    def causes(self) -> list[Cause]:
+        return [cause for fault in self.faults for cause in fault.causes]
+
+    @property
     def ok(self) -> bool:
         return all(pair.ok for pair in self.pairs) and not self.nan_samples
 
@@ -225,4 +273,5 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         derived = {"verdict": self.verdict, "flips": self.flips, "ok": self.ok, "next_step": self.next_step}
-        return document("compare", **plain(self), **derived, summary=" ".join(pair.summary for pair in self.pairs))
+        summary = " ".join(pair.summary for pair in self.pairs)
+        return document("compare", **plain(self), **derived, causes=self.causes, summary=summary)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
 
-import torch
 from torch import nn
 
 from samebits import floats, torch_private, trees
@@ -137,7 +136,7 @@ def _alone(model: nn.Module, visit: Visit) -> nn.Module:
 
 def _has_parts(foreign: Backend) -> bool:
     """A file can be exported afresh, unless it was quantised. A served module has children."""
-    exported = issubclass(foreign.runner, Exported) and foreign.options.get("dtype") != torch.int8
+    exported = issubclass(foreign.runner, Exported) and not foreign.is_quantised
     return exported or foreign.runner is Served
 
 

@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -55,8 +55,12 @@ class Testbed:
     def adopt(self, model: Model) -> None:
         """Take the loaded model. If it is an ONNX file, the runtimes get that file and no export."""
         self.model = model
-        bound = {backend: on_own_file(backend, model) for backend in self.backends}
-        self.backends = list(bound.values())
+        self.rebind({backend: on_own_file(backend, model) for backend in self.backends})
+
+    def rebind(self, changed: Mapping[Backend, Backend]) -> None:
+        """Put other backends in the place of some, before they are opened. They keep their child processes."""
+        bound = {backend: changed.get(backend, backend) for backend in (*self.backends, *self._children)}
+        self.backends = [bound[backend] for backend in self.backends]
         self._children = {bound[backend]: child for backend, child in self._children.items()}
         for backend, child in self._children.items():
             child.backend = backend

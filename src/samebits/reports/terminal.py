@@ -21,7 +21,13 @@ from samebits.workflows.hardening.results import Hardening
 from samebits.workflows.recording import Record
 from samebits.workflows.sweeping import Sweep
 
-_STYLES = {"fault": "bold red", "inconclusive": "bold yellow", "rounding": "bold green", "identical": "bold green"}
+_STYLES = {
+    "fault": "bold red",
+    "inconclusive": "bold yellow",
+    "quantisation": "bold green",
+    "rounding": "bold green",
+    "identical": "bold green",
+}
 _CHIMERAS_SHOWN = 5
 _DIVERGENCES_SHOWN = 10
 _LAYERS_SHOWN = 5
@@ -51,7 +57,7 @@ class Terminal:
     def comparison(self, result: Comparison) -> None:
         for pair in result.pairs:
             verdict, *rest = str(pair).split("\n")
-            self.line(verdict, _STYLES["inconclusive" if pair.flips and pair.verdict == "rounding" else pair.verdict])
+            self.line(verdict, _STYLES["inconclusive" if pair.flips and pair.verdict != "fault" else pair.verdict])
             self.lines(rest)
         self.table(tables.sides(result, details=False))
         self.table(tables.pairs(result))

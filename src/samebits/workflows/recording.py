@@ -46,7 +46,8 @@ class Record:
 
     @property
     def verdict(self) -> str:
-        return "fault" if self.side.fault else "inconclusive" if self.side.doubt else "rounding"
+        cleared = "quantisation" if self.side.format else "rounding"
+        return "fault" if self.side.fault else "inconclusive" if self.side.doubt else cleared
 
     @property
     def findings(self) -> set[str]:
@@ -58,11 +59,12 @@ class Record:
         saved = f"Recorded {self.samples:,} samples{probes} on {side.label} in {self.file}."
         if side.fault:
             return f"Fault: {side.label} has {side.fault.message}. {saved}"
-        return f"Inconclusive: {side.doubt} {saved}" if side.doubt else f"{saved} It is within rounding of float64."
+        cleared = f"It errs as {side.format} explains." if side.format else "It is within rounding of float64."
+        return f"Inconclusive: {side.doubt} {saved}" if side.doubt else f"{saved} {cleared}"
 
     @property
     def next_step(self) -> str:
-        if self.verdict != "rounding":
+        if self.side.fault or self.side.doubt:
             return "Remove the cause above and record again, or every comparison with this file will repeat it."
         return f"Compare with it anywhere: --on recorded:file={self.file}"
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from samebits import floats, trees
 from samebits.comparison.criteria.criterion import Case, Criterion
 from samebits.comparison.criteria.rounding import RoundingCriterion
-from samebits.comparison.findings import Checked, Doubt, Finding, Findings, OtherJob
+from samebits.comparison.findings import Answered, Checked, Doubt, Finding, Findings, NotCheckable, OtherJob
 from samebits.comparison.results import Fault, SideResult
 from samebits.inputs.call import Call
 from samebits.recordings.format import Recording
@@ -43,6 +43,9 @@ class RecordingCriterion(Criterion):
                 yield replace(then.fault, side=label)
             if then.doubt:
                 yield Doubt(label, then.doubt)
+            for question, answer in then.questions.items():
+                if answer.status != "failed":
+                    yield (Answered if answer.status == "answered" else NotCheckable)(label, question, answer.detail)
 
     def judge(self, case: Case) -> Iterator[Finding]:
         """A recording passed where it was made, so a fault here may only mean that the model is not the same."""
