@@ -1,0 +1,1 @@
+"""Open a quantised model, and lay its layers beside those of the float model."""
