@@ -16,6 +16,7 @@ from samebits.floats import distance, dtype_name
 from samebits.inputs.call import repeated_rows
 from samebits.inputs.sample import InputSpec
 from samebits.models.model import Model
+from samebits.models.onnx_graph.narrow import NARROW
 from samebits.models.onnx_graph.program import Frame, Program, Scope
 from samebits.models.onnx_graph.reading import (
     DTYPES,
@@ -93,7 +94,7 @@ class OnnxModule(nn.Module):
         self.outline = Outline(ports, self._program.outputs)
 
     def _keep(self, name: str, tensor: Any) -> str:
-        if tensor.data_type in DTYPES:
+        if tensor.data_type in DTYPES or tensor.data_type in NARROW:
             values = read_tensor(tensor)
         else:
             self._unreadable += [name] * (tensor.data_type != TEXT)

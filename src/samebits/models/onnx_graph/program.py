@@ -1,6 +1,7 @@
 """Run an ONNX graph node by node."""
 
 import contextlib
+import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -18,7 +19,10 @@ from samebits.models.onnx_graph import (  # noqa: F401 (they fill the table)
     classical,
     control,
     forests,
+    fused,
+    fused_quantised,
     layers,
+    leeway,
     movement,
     quantising,
     recurrent,
@@ -27,6 +31,7 @@ from samebits.models.onnx_graph import (  # noqa: F401 (they fill the table)
 )
 from samebits.models.onnx_graph.evaluator import evaluate, is_trusted
 from samebits.models.onnx_graph.functions import defining_model
+from samebits.models.onnx_graph.narrow import NARROW, follow
 from samebits.models.onnx_graph.reading import DTYPES, opsets_of, read_tensor
 from samebits.models.onnx_graph.shapes import SHAPE_INPUTS, SMALL, is_exact
 from samebits.models.onnx_graph.table import EXTRAS, OPERATORS, Unusual
@@ -89,8 +94,19 @@ def _shrunk(op_type: str, inputs: list[Any], built: int, rows: int) -> list[Any]
     return [inputs[0], [shape[0] // built * rows, *shape[1:]]]
 
 
+@dataclass(frozen=True)
+class _Known:
+    """What is known of a graph's values before it runs, by name."""
+
+    narrow: dict[str, int] = field(default_factory=dict)
+    """ONNX's number for the type of those that are held in a wider one."""
+    constants: set[str] = field(default_factory=set)
+    dequantised: dict[str, int] = field(default_factory=dict)
+    """Those that come from a DequantizeLinear, with its block size."""
+
+
 class _Node:
-    def __init__(self, node: Any, opsets: Mapping[str, int], keep: Keep | None) -> None:
+    def __init__(self, node: Any, opsets: Mapping[str, int], keep: Keep | None, known: _Known) -> None:
         domain = "" if node.domain == "ai.onnx" else node.domain
         self._name = f"{domain}.{node.op_type}".removeprefix(".")
         self._opsets, self._opset = opsets, opsets.get(domain, 1)
@@ -98,9 +114,18 @@ class _Node:
         for names in (self._inputs, self._outputs):
             while names and not names[-1]:
                 names.pop()
-        self._attributes = {item.name: _attribute(item, node, opsets, keep) for item in node.attribute}
+        self._attributes = {item.name: _attribute(item, node, opsets, keep, known) for item in node.attribute}
+        self._takes_types = follow(node, known.narrow)
+        if node.op_type == "QuantizeLinear" and node.output[0] in known.narrow:
+            self._attributes["output_dtype"] = known.narrow[node.output[0]]
+        if node.op_type == "GatherBlockQuantized":
+            self._attributes["narrow"] = node.input[0] in known.narrow
         inner = [graph.reads for graph in self._attributes.values() if isinstance(graph, Program)]
         self.reads: set[str] = set(self._inputs).union(*inner)
+        self._constant = self.reads - {""} <= known.constants
+        known.constants.update(self._outputs if self._constant else ())
+        self._weight_block = self._follow_dequantised(node.op_type, known)
+        self._inexact = any(part in node.op_type for part in leeway.INEXACT)
         large = any(isinstance(item, _Constant) and item.literal is None for item in self._attributes.values())
         self._may_size = not (inner or large or domain or self._name in ("Shape", "Size"))
         # These have no other form to fall back on, and may be large.
@@ -114,6 +139,16 @@ class _Node:
                 signature.bind(*self._inputs, **self._attributes, **dict.fromkeys(extras))
                 self._extras = extras
 
+    def _follow_dequantised(self, op_type: str, known: _Known) -> int | None:
+        """The weights' block size, if this is a product of float activations and quantised weights."""
+        blocks = [known.dequantised.get(name) for name in self._inputs]
+        if op_type == "DequantizeLinear":
+            known.dequantised[self._outputs[0]] = self._attributes.get("block_size", 0)
+        elif op_type in ("Transpose", "Reshape", "Cast", "Identity") and blocks[0] is not None:
+            known.dequantised[self._outputs[0]] = blocks[0]
+        is_layer = op_type in ("MatMul", "Gemm") and blocks[0] is None and self._inputs[1] in known.constants
+        return blocks[1] if is_layer else None
+
     def run(self, scope: Scope, frame: Frame) -> None:
         """Add its outputs to the scope."""
         inputs: list[Any] = [scope.values[name] if name else None for name in self._inputs]
@@ -121,7 +156,8 @@ class _Node:
             if source := scope.as_written.get(self._inputs[place]):
                 with without_operator_modes():
                     inputs[place] = source()
-        results = self._compute(_shrunk(self._name, inputs, *frame.shrink) if frame.shrink else inputs, scope, frame)
+        compute = self._compute_with_leeway if leeway.current() else self._compute
+        results = compute(_shrunk(self._name, inputs, *frame.shrink) if frame.shrink else inputs, scope, frame)
         scope.values.update(zip(self._outputs, results, strict=False))
         if self._may_size:
             self._offer_as_written(inputs, results, scope)
@@ -144,8 +180,19 @@ class _Node:
             if name:
                 scope.as_written[name] = partial(lambda place: again()[place], place)
 
+    def _compute_with_leeway(self, inputs: list[Any], scope: Scope, frame: Frame) -> list[Any]:
+        if self._constant:
+            with leeway.granted(None):
+                return self._compute(inputs, scope, frame)
+        if self._weight_block is not None:
+            inputs = [leeway.with_int8_error(inputs[0], self._weight_block), *inputs[1:]]
+        first, *others = self._compute(inputs, scope, frame)
+        return [leeway.with_float_error(first) if self._inexact and isinstance(first, Tensor) else first, *others]
+
     def _compute(self, inputs: list[Any], scope: Scope, frame: Frame) -> list[Any]:
         """In PyTorch, or else by the graph that the standard defines the operator as, or else by its evaluator."""
+        if not self._takes_types:
+            raise NotImplementedError(f"samebits has no reference for {self._name} on 4-bit types or 8-bit floats")
         attributes = {key: _bound(value, scope, frame) for key, value in self._attributes.items()}
         trusted = partial(is_trusted, self._name, self._opset, attributes, inputs)
         # PyTorch can move these types, but hardly computes with them.
@@ -164,7 +211,7 @@ class _Node:
             given = Scope(scope.values | dict(zip(self._inputs, inputs, strict=True)), scope.as_written)
             results = iter(definition.run([], given, frame))
             return [next(results) if name else None for name in self._outputs]
-        if "." in self._name and not self._name.startswith("ai.onnx."):
+        if "." in self._name and not self._name.startswith("ai.onnx.") and self._name not in OPERATORS:
             raise NotImplementedError(f"{self._name} is no standard ONNX operator")
         settings = settings or ("these settings" if self._name in OPERATORS else "")
         raise NotImplementedError(
@@ -182,13 +229,13 @@ class _Node:
         return definition
 
 
-def _attribute(attribute: Any, node: Any, opsets: Mapping[str, int], keep: Keep | None) -> Any:
+def _attribute(attribute: Any, node: Any, opsets: Mapping[str, int], keep: Keep | None, known: _Known) -> Any:
     value = optional_module("onnx.helper", "onnx").get_attribute_value(attribute)
     if attribute.type == attribute.TENSOR:
         constant = _Constant(node.output[0], value, keep)
         return np.asarray(read_tensor(value)) if node.domain == _ML else constant
     if attribute.type == attribute.GRAPH:
-        return Program(value, opsets, keep)
+        return Program(value, opsets, keep, known)
     if attribute.type == attribute.STRINGS:
         value = [text.decode(errors="replace") for text in value]
     if node.domain == _ML and isinstance(value, list):
@@ -203,12 +250,15 @@ def _bound(attribute: Any, scope: Scope, frame: Frame) -> Any:
 
 
 class Program:
-    def __init__(self, graph: Any, opsets: Mapping[str, int], keep: Keep | None) -> None:
+    def __init__(self, graph: Any, opsets: Mapping[str, int], keep: Keep | None, outer: _Known | None = None) -> None:
         """Without `keep`, it holds its own constants."""
+        known = copy.deepcopy(outer) if outer else _Known()
+        known.constants.update(tensor.name for tensor in graph.initializer)
+        known.narrow.update({item.name: item.data_type for item in graph.initializer if item.data_type in NARROW})
         self._constants = {tensor.name: _Constant(tensor.name, tensor, keep) for tensor in graph.initializer}
         self.inputs = [port.name for port in graph.input if port.name not in self._constants]
         self.outputs = [port.name for port in graph.output]
-        self._nodes = [_Node(node, opsets, keep) for node in graph.node]
+        self._nodes = [_Node(node, opsets, keep, known) for node in graph.node]
         self._last_reader = {name: node for node in self._nodes for name in node.reads}
         self.reads: set[str] = {*self._last_reader, *self.outputs}
         self.shrinks: dict[int, bool] = {}

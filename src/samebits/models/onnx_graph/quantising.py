@@ -1,4 +1,4 @@
-"""Operators between floats and integers of 8 bits or more."""
+"""The standard's operators between floats and quantised types."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,21 +6,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits.models.onnx_graph.leeway import rounded
+from samebits.models.onnx_graph.narrow import NARROW, NarrowType
 from samebits.models.onnx_graph.reading import DTYPES
-from samebits.models.onnx_graph.table import OPERATORS, along, dtype_of, operator, require
+from samebits.models.onnx_graph.table import OPERATORS, along, at_least_single, dtype_of, operator, require
 from samebits.torch_private import without_operator_modes
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """Scales or zero points for the whole tensor, for each place on an axis, or for each block, shaped to suit `x`."""
-    if block_size:
+    if block_size and values.ndim == x.ndim:
         return values.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis])
     return values.reshape(()) if values.numel() == 1 else along(values, axis, x)
 
 
 def _saturated(steps: Tensor, zero: Tensor, dtype: torch.dtype) -> Tensor:
     limits = torch.iinfo(dtype)
-    return (steps.round().double() + zero.int()).clamp(limits.min, limits.max).to(dtype)
+    whole = rounded(steps).to(torch.float32 if limits.bits <= 16 else torch.float64)
+    return (whole + zero.int()).clamp(limits.min, limits.max).to(dtype)
+
+
+def _narrowed(steps: Tensor, zero: Tensor, kind: NarrowType) -> Tensor:
+    if kind.mantissa is None:
+        return (rounded(steps) + zero).clamp(kind.lowest, kind.highest).to(kind.held_as)
+    values = (at_least_single(steps) + zero).clamp(kind.lowest, kind.highest)
+    spacing = ((values.frexp().exponent - 1).clamp(min=kind.least_exponent) - kind.mantissa).exp2()
+    return rounded(values / spacing) * spacing
 
 
 @operator("QuantizeLinear")
@@ -35,12 +46,25 @@ def _quantise(
     saturate: int = 1,
 ) -> Tensor:
     """The standard names the precision of the division, which decides the ties."""
-    dtype = dtype_of(output_dtype or 2, scale.dtype) if zero is None else zero.dtype
-    zero = torch.zeros_like(scale, dtype=dtype) if zero is None else zero
+    narrow = NARROW.get(output_dtype)
+    require(saturate or not (narrow and narrow.mantissa), "saturate=0")
+    if zero is None:
+        zero = torch.zeros_like(scale, dtype=narrow.held_as if narrow else dtype_of(output_dtype or 2, scale.dtype))
     dividing = DTYPES[precision] if precision else scale.dtype
     with without_operator_modes():
         steps = x.to(dividing) / _spread(scale, x, axis, block_size).to(dividing)
-        return _saturated(steps, _spread(zero, x, axis, block_size), dtype)
+        zero = _spread(zero, x, axis, block_size)
+        return _narrowed(steps, zero, narrow) if narrow else _saturated(steps, zero, zero.dtype)
+
+
+@operator("DynamicQuantizeLinear")
+def _quantise_dynamically(x: Tensor) -> list[Tensor]:
+    """The range is that of the whole batch, taken in float32 as the standard has it."""
+    with without_operator_modes():
+        low, high = x.float().amin().clamp(max=0), x.float().amax().clamp(min=0)
+        scale = torch.where(high > low, (high - low) / 255, 1)
+        zero = (-low / scale).clamp(0, 255).round().to(torch.uint8)
+        return [_quantise(x, scale, zero), scale.to(x.dtype), zero]
 
 
 @operator("DequantizeLinear")
@@ -54,7 +78,8 @@ def _dequantise(
     *,
     single: torch.dtype,
 ) -> Tensor:
-    steps = x.int() - (0 if zero is None else _spread(zero, x, axis, block_size).int())
+    exact = x.dtype if x.is_floating_point() else torch.int32
+    steps = x.to(exact) if zero is None else x.to(exact) - _spread(zero, x, axis, block_size).to(exact)
     values = steps.to(scale.dtype) * _spread(scale, x, axis, block_size)
     return values.to(dtype_of(output_dtype, single)) if output_dtype else values
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from samebits.errors import UsageError, brief, optional_module
+from samebits.models.onnx_graph.narrow import NARROW
 
 DTYPES = {
     1: torch.float32,
@@ -28,7 +29,8 @@ DTYPES = {
 }
 """By ONNX's number for each."""
 TEXT = 8
-_QUANTISED = ("DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "MatMulNBits", "QLinear")
+_QUANTISED = ("DequantizeLinear", "MatMulInteger", "ConvInteger", "MatMulNBits", "QLinear")
+_QUANTISED += ("DynamicQuantize", "QGemm", "QAttention", "QEmbedLayerNormalization", "GatherBlockQuantized")
 
 
 def messages(message: Any, kind: str) -> Iterator[Any]:
@@ -88,6 +90,8 @@ def opsets_of(model: Any) -> dict[str, int]:
 def read_tensor(tensor: Any) -> Any:
     """A TensorProto of numbers as a tensor, or one of text as a NumPy array."""
     values = optional_module("onnx.numpy_helper", "onnx").to_array(tensor)
+    if tensor.data_type in NARROW:
+        return from_array(values.astype(np.float32)).to(NARROW[tensor.data_type].held_as)
     return values.astype(object) if tensor.data_type == TEXT else from_array(values)
 
 
