@@ -116,7 +116,8 @@ def test_an_operator_without_a_pytorch_form_has_a_float64_reference_too(tmp_path
 
 
 def test_an_operator_outside_the_standard_is_inconclusive(tmp_path, x):
-    result = sb.compare(save(tmp_path / "m.onnx", [node("Gelu", "x", "y", domain="com.microsoft")], [8, 64]), x, LEVELS)
+    nodes = [node("Trilu", "x", "y", domain="com.microsoft")]
+    result = sb.compare(save(tmp_path / "m.onnx", nodes, [8, 64]), x, LEVELS)
     assert (result.verdict, "no standard ONNX operator" in str(result)) == ("inconclusive", True)
 
 

@@ -31,7 +31,7 @@ _TYPES: dict[str, torch.dtype] = {
 }
 
 
-def _library() -> Any:
+def load_openvino() -> Any:
     # OpenVINO reports its own import and each conversion, unless its telemetry package fails to import.
     if "openvino" not in sys.modules:
         sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -66,10 +66,11 @@ class OpenVino(Exported):
     accepts: ClassVar[dict[str, Parser]] = {key: each for key, each in Exported.accepts.items() if key != "device"} | {
         "via": parse.choice("export", "onnx")
     }
+    settings: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, module: nn.Module, options: Options, dtype: torch.dtype) -> None:
         super().__init__(module, options, dtype)
-        self._library = _library()
+        self._library = load_openvino()
         self._core = self._library.Core()
         self._used, self._threads = dtype, options.get("threads")
         self.opens_every_axis = "via" not in options and can_trace()
@@ -123,7 +124,7 @@ class OpenVino(Exported):
             ) from None
 
     def _compile(self, model: Any, names: list[str] | None) -> Graph:
-        config = {}
+        config = dict(self.settings)
         if self.options.get("dtype") in (torch.float32, torch.bfloat16, torch.float16):
             config["INFERENCE_PRECISION_HINT"] = floats.dtype_option(self.dtype)
         if "threads" in self.options:

@@ -17,6 +17,7 @@ from samebits.comparison.criteria.observed import Seen
 from samebits.comparison.criteria.overwriting import OverwritingCriterion
 from samebits.comparison.criteria.recorded import RecordingCriterion, recorded_result
 from samebits.comparison.criteria.rounding import RoundingCriterion
+from samebits.comparison.criteria.runtime import RuntimeCriterion
 from samebits.comparison.criteria.stored import StoredCriterion
 from samebits.comparison.findings import Checked, Finding, Findings, OtherJob
 from samebits.comparison.preparing import Prepared
@@ -70,6 +71,7 @@ class ComparisonLoop:
             recorded,
             OverwritingCriterion(*shared),
             self._finite,
+            RuntimeCriterion(*shared, model, holding, testbed.seed, self.sides.evidence),
         ]
         if recordings:
             first = next(iter(recordings.values())).recording

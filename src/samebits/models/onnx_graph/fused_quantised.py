@@ -27,6 +27,11 @@ def _quantised(values: Tensor, scale: Tensor, zero: Tensor | None, dtype: torch.
     return found
 
 
+def _filled(inputs: tuple[Any, ...], count: int) -> list[Any]:
+    """With None for the optional inputs at the end that the node leaves out."""
+    return [*inputs, *[None] * (count - len(inputs))]
+
+
 def _unary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def run(x: Tensor, x_scale: Tensor, x_zero: Any, scale: Tensor, zero: Any = None, **settings: Any) -> Tensor:
         values = _real(x, x_scale, x_zero)
@@ -39,7 +44,7 @@ def _unary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     def run(*inputs: Any) -> Tensor:
-        scale, zero = (*inputs, None)[6:8]
+        scale, zero = _filled(inputs, 8)[6:]
         return _quantised(function(_real(*inputs[:3]), _real(*inputs[3:6])), scale, zero, inputs[0].dtype)
 
     return run
@@ -96,7 +101,7 @@ def _dynamic_product(a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Any = None, 
 
 @operator("com.microsoft.QGemm")
 def _gemm(*inputs: Any, alpha: float = 1, transA: int = 0, transB: int = 0) -> Tensor:
-    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = (*inputs, None, None, None, None)[:9]
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = _filled(inputs, 9)
     sums = OPERATORS["MatMulInteger"](a.mT if transA else a, b.mT if transB else b, a_zero, b_zero)
     values: Tensor = (sums if bias is None else sums + bias) * (a_scale * b_scale * alpha)
     return values if scale is None else _quantised(values, scale, zero, a.dtype)
@@ -104,7 +109,7 @@ def _gemm(*inputs: Any, alpha: float = 1, transA: int = 0, transB: int = 0) -> T
 
 @operator("com.microsoft.QAttention")
 def _attention(*inputs: Any, outputs: int, **settings: Any) -> Tensor:
-    x, weights, bias, x_scale, weight_scale, mask, x_zero, weight_zero, past = (*inputs, None, None, None, None)[:9]
+    x, weights, bias, x_scale, weight_scale, mask, x_zero, weight_zero, past = _filled(inputs, 9)
     require(past is None and outputs == 1, "a KV cache")
     joined = _product_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
     return attend(joined.chunk(3, -1), mask, None, **settings)
@@ -121,7 +126,7 @@ def unpacked(packed: Tensor, bits: int) -> Tensor:
     """The values in each byte of the last axis, from its lowest bits up."""
     require(bits in (2, 4, 8), f"{bits} bits")
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
-    return (packed.unsqueeze(-1) >> shifts & 2**bits - 1).flatten(-2)
+    return (packed.unsqueeze(-1) >> shifts).bitwise_and(2**bits - 1).flatten(-2)
 
 
 @operator("com.microsoft.MatMulNBits")

@@ -29,8 +29,18 @@ DTYPES = {
 }
 """By ONNX's number for each."""
 TEXT = 8
-_QUANTISED = ("DequantizeLinear", "MatMulInteger", "ConvInteger", "MatMulNBits", "QLinear")
-_QUANTISED += ("DynamicQuantize", "QGemm", "QAttention", "QEmbedLayerNormalization", "GatherBlockQuantized")
+_QUANTISED = (
+    "DequantizeLinear",
+    "MatMulInteger",
+    "ConvInteger",
+    "MatMulNBits",
+    "QLinear",
+    "DynamicQuantize",
+    "QGemm",
+    "QAttention",
+    "QEmbedLayerNormalization",
+    "GatherBlockQuantized",
+)
 
 
 def messages(message: Any, kind: str) -> Iterator[Any]:
