@@ -8,12 +8,15 @@ import peft
 import pytest
 import torch
 import transformers
+from quantisers import COMPRESSED, TORCHAO, save_quantised
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tiny_text import SIZES, build_model, build_tokenizer
 
 import samebits as sb
 from samebits.models.copying import private_copy
 from samebits.models.hf import load_pretrained
+from samebits.models.loading import load_served
 
 TOKENS = torch.tensor([[5, 9, 30, 7]])
 KERNEL = "someone/kernel"
@@ -93,7 +96,7 @@ class TestUntrustedSettings:
             ("config.json", {"_attn_implementation_internal": KERNEL}, "attn_implementation"),
             ("config.json", {"attn_implementation": {"": "eager", "text_config": KERNEL}}, "attn_implementation"),
             ("config.json", {"text_config": {"experts_implementation": "sonicmoe"}}, "experts_implementation"),
-            ("config.json", {"quantization_config": {"quant_method": "eetq"}}, "quantization_config"),
+            ("config.json", {"quantization_config": {"quant_method": "eetq"}}, "eetq"),
             ("config.json", {"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}, "auto_map"),
             ("config.json", {"backbone": "someone/backbone"}, "backbone"),
             ("config.json", {"vision_config": {"architecture": "hf-hub:someone/net"}}, "architecture"),
@@ -156,6 +159,72 @@ class TestUntrustedSettings:
         change(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=str(save()), **settings)
         with pytest.raises(sb.UsageError, match=named):
             sb.load_model(tmp_path / "adapter")
+
+
+class TestQuantisedCheckpoints:
+    @pytest.mark.parametrize("way", [*TORCHAO, *COMPRESSED])
+    def test_it_is_served_as_transformers_loads_it(self, save, way, capsys):
+        folder = save_quantised(save(), way)
+        expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(TOKENS).logits
+        capsys.readouterr()
+        assert torch.equal(load_served(str(folder))(TOKENS).logits, expected)
+        assert "ompressing" not in capsys.readouterr().err
+
+    def test_it_is_served_from_the_hub_and_from_shards(self, save, hub):
+        hub(folder := save_quantised(save(), "int8", max_shard_size="50KB"), "a" * 40)
+        assert torch.equal(load_served("hf:org/base")(TOKENS).logits, load_served(str(folder))(TOKENS).logits)
+
+    @pytest.mark.parametrize("way", ["int8", "int4 W4A16"])
+    def test_as_the_model_it_is_sent_to_the_backends(self, save, way):
+        folder = save_quantised(save(), way)
+        with pytest.raises(sb.UsageError, match=f"give the float model as MODEL.*python:call={folder}"):
+            sb.load_model(folder)
+        with pytest.raises(sb.UsageError, match=r"give the float model as MODEL.*from_callable"):
+            sb.compare(load_served(str(folder)), TOKENS, on=["eager", "eager"])
+
+    @pytest.mark.parametrize(
+        ("way", "before", "after", "named"),
+        [
+            ("int8", '"torchao"', '"bitsandbytes"', "bitsandbytes"),
+            ("int8", '"quant_method": "torchao"', '"load_in_8bit": true', "method None"),
+            ("int8", '"PerRow"', '"autoquant"', "autoquant"),
+            ("int8", '"Int8WeightOnlyConfig"', '"Int4WeightOnlyConfig"', "Int4WeightOnlyConfig"),
+            ("int4", '"int4"', '"load"', "dtype 'load'"),
+            ("int4", '"ASYMMETRIC"', '"__class__"', "__class__"),
+            ("int8 W8A8", '"int-quantized"', '"CODE:Format"', "code.py:Format"),
+            ("int8 W8A8", '"channel"', '"channel", "observer": "CODE:Observer"', "code.py:Observer"),
+            ("int8 W8A8", '"transform_config": {}', '"transform_config": {"a": 1}', "transform_config"),
+            ("int8 W8A8", '"compressed"', '"initialized"', "initialized"),
+        ],
+    )
+    def test_anything_else_is_refused_by_name(self, save, tmp_path, monkeypatch, way, before, after, named):
+        source = save()
+        settings = save_quantised(source, way) / "config.json"
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "code.py").write_text("open('ran', 'w')")
+        assert before in settings.read_text()
+        settings.write_text(settings.read_text().replace(before, after.replace("CODE", "code.py")))
+        result = sb.compare(source, ["bab dak"], on=["eager", f"python:call={settings.parent}"])
+        assert result.verdict == "inconclusive" and named in result.pairs[0].second.doubt
+        assert not (tmp_path / "ran").exists()
+
+    def test_the_classes_in_the_weights_header_are_vetted_too(self, save):
+        file = save_quantised(save(), "int8") / "model.safetensors"
+        with safe_open(file, "pt") as stored:
+            header = {key: text.replace("Int8Tensor", "NVFP4Tensor") for key, text in stored.metadata().items()}
+        save_file(load_file(file), file, header)
+        with pytest.raises(sb.UsageError, match="NVFP4Tensor"):
+            load_served(str(file.parent))
+
+    @pytest.mark.parametrize("way", ["int8", "int4 W4A16"])
+    def test_a_missing_scale_is_not_left_at_random(self, save, way):
+        file = save_quantised(save(), way) / "model.safetensors"
+        with safe_open(file, "pt") as stored:
+            header = stored.metadata()
+        kept = {key: values for key, values in load_file(file).items() if not ("1.mlp.up" in key and "scale" in key)}
+        save_file(kept, file, header)
+        with pytest.raises(sb.UsageError):
+            load_served(str(file.parent))
 
 
 class TestWeights:

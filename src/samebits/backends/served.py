@@ -8,30 +8,56 @@ from torch import nn
 from samebits import ambient
 from samebits.backends.options import COMMON, Options, Parser
 from samebits.backends.runner import Evidence, Runner
-from samebits.errors import UsageError
+from samebits.errors import CannotRun, UsageError
 from samebits.inputs.call import Call
 from samebits.models.copying import private_copy
-from samebits.models.importing import import_object
-from samebits.models.loading import built
+from samebits.models.hf import is_checkpoint
+from samebits.models.loading import load_served
+from samebits.models.model import main_dtype
+from samebits.models.quantised_settings import RefusedQuantiser
+
+
+class _Name(str):
+    """The text of `call=`. It keeps the module that it names, so that reading and running it take one load."""
+
+    module: nn.Module | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Name, (str(self),)
+
+
+def served_object(options: Options) -> Any:
+    """What `call` is or names. Copy a module before changing it."""
+    name = options["call"]
+    if not isinstance(name, _Name):
+        return name
+    if name.module is not None:
+        return name.module
+    try:
+        target = load_served(name)
+    except RefusedQuantiser as refusal:
+        raise CannotRun(str(refusal)) from None
+    name.module = target if isinstance(target, nn.Module) else None
+    return target
 
 
 class Served(Runner):
-    summary = "your own callable: python:call=file.py:name"
+    summary = "your own callable or checkpoint: python:call=file.py:name"
     leaves_weights = True
     accepts: ClassVar[dict[str, Parser]] = {key: each for key, each in COMMON.items() if key != "attention"} | {
-        "call": str
+        "call": _Name
     }
 
     def __init__(self, module: nn.Module, options: Options, dtype: torch.dtype) -> None:
-        target = options["call"]
-        if isinstance(target, str):
-            with ambient.seeded(0):
-                target = built(import_object(target))
+        target = served_object(options)
         if not callable(target):
             raise UsageError(f"{options['call']} is a {type(target).__name__}: name a function or a module.")
         self._target = private_copy(target) if isinstance(target, nn.Module) else target
         super().__init__(self._target if isinstance(target, nn.Module) else nn.Module(), options, dtype)
         self._calls = 0
+        # A checkpoint has no code of the user's that would cast its inputs.
+        is_saved = isinstance(options["call"], str) and is_checkpoint(options["call"])
+        self._input_dtype = main_dtype(self.module) if is_saved else None
 
     @classmethod
     def missing(cls, options: Options) -> str | None:
@@ -47,6 +73,7 @@ class Served(Runner):
 
     def forward(self, call: Call) -> Any:
         self._calls += 1
+        call = call.to(self._input_dtype, None)
         with ambient.setting(torch.get_num_threads, torch.set_num_threads, self.options.get("threads")):
             return self._target(*call.args, **call.kwargs)
 

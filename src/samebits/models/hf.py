@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from samebits.errors import UsageError
+from samebits.errors import UsageError, printable
 from samebits.models.adapters import base_of, load_adapted
 from samebits.models.copying import Wrapper, unwrapped
 from samebits.models.heads import Head, head_for
@@ -12,6 +12,7 @@ from samebits.models.hub import class_names, with_image_processor
 from samebits.models.model import Model
 from samebits.models.pooling import SentenceEmbedding
 from samebits.models.pretrained import load_whole
+from samebits.models.quantised_parts import not_a_model
 from samebits.models.sentence_embedding import read_sentence_embedding
 from samebits.models.snapshot import ADAPTER_SETTINGS, Snapshot
 from samebits.models.speech import with_ctc_head, with_decoder
@@ -49,13 +50,22 @@ def is_folder(spec: str) -> bool:
     return any(Path(spec.removesuffix(_MERGED), name).is_file() for name in ("config.json", ADAPTER_SETTINGS))
 
 
-def load_pretrained(spec: str) -> Pretrained:
-    """`hf:NAME` or a folder. An adapter brings its base model, and is merged into it if `@merged` follows."""
+def is_checkpoint(spec: str) -> bool:
+    return spec.startswith("hf:") or is_folder(spec)
+
+
+def load_pretrained(spec: str, served: bool = False) -> Pretrained:
+    """`hf:NAME` or a folder. An adapter brings its base model, and is merged into it if `@merged` follows.
+
+    Only one that is `served`, and so is not the reference, may be quantised.
+    """
     named = Snapshot.of(spec.removeprefix("hf:").removesuffix(_MERGED))
     is_adapter, merge = named.has(ADAPTER_SETTINGS), spec.endswith(_MERGED)
     if merge and not is_adapter:
         raise UsageError(f"{named.name} is not an adapter: drop {_MERGED}.")
     base = base_of(named) if is_adapter else named
+    if (quantiser := base.quantiser()) and not served:
+        raise not_a_model(base.name, printable(quantiser), f"python:call={spec}")
     config = base.load("AutoConfig")
     adapter = named.read(ADAPTER_SETTINGS)
     embedding = None
@@ -66,8 +76,8 @@ def load_pretrained(spec: str) -> Pretrained:
     return Pretrained(module.eval(), head, (named, base), embedding)
 
 
-def load_hf(spec: str) -> Model:
-    loaded = load_pretrained(spec)
+def load_hf(spec: str, served: bool = False) -> Model:
+    loaded = load_pretrained(spec, served)
     module, head = loaded.module, loaded.head.auto_class
     tokenizer = loaded.preprocessor("AutoTokenizer") if loaded.holding(*_TOKENIZER_FILES) and head != _CTC else None
     if head == "AutoModelForSpeechSeq2Seq":

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -17,6 +18,7 @@ from samebits.models.exported_program import is_program, load_program
 from samebits.models.importing import import_object
 from samebits.models.model import Model
 from samebits.models.onnx_graph.module import load_onnx
+from samebits.models.quantised_parts import require_float
 from samebits.models.sentence_embedding import is_sentence_transformer, steps_of
 
 ModelLike = Model | Callable[..., Any] | str | os.PathLike[str]
@@ -29,15 +31,27 @@ def load_model(model: ModelLike, tokenizer: Any = None) -> Model:
     """
     if tokenizer is not None:
         return hf.with_tokenizer(load_model(model), tokenizer)
-    if isinstance(model, Model):
-        return model
-    if not isinstance(model, str | os.PathLike):
-        return _wrap(model)
-    spec = os.fspath(model)
+    if isinstance(model, str | os.PathLike):
+        model = _loaded(os.fspath(model), _load)
+    elif not isinstance(model, Model):
+        model = _wrap(model)
+    require_float(model.module, model.name, model.source)
+    return model
+
+
+def load_served(spec: str) -> Any:
+    """What `python:call=` names: a Python object, or the module of a Hugging Face checkpoint."""
+    if hf.is_checkpoint(spec):
+        return _loaded(spec, partial(hf.load_hf, served=True)).module
+    with ambient.seeded(0):
+        return built(import_object(spec))
+
+
+def _loaded(spec: str, load: Callable[[str], Model]) -> Model:
     # A fixed seed gives a randomly initialised model the same weights in every process.
     with progress.task(f"Loading {spec}"), ambient.seeded(0):
         try:
-            return _load(spec)
+            return load(spec)
         except SamebitsError:
             raise
         except Exception as error:
@@ -47,7 +61,7 @@ def load_model(model: ModelLike, tokenizer: Any = None) -> Model:
 def _load(spec: str) -> Model:
     if spec.startswith("timm:"):
         return hub.load_timm(spec)
-    if spec.startswith("hf:") or hf.is_folder(spec):
+    if hf.is_checkpoint(spec):
         return hf.load_hf(spec)
     if spec.lower().endswith(".onnx"):
         return load_onnx(spec)

@@ -1,8 +1,10 @@
 """Fill a Transformers model from its checkpoint, so that no weight is left at random and no tensor goes unused."""
 
 import inspect
+import io
 import re
 from collections.abc import Collection
+from contextlib import nullcontext, redirect_stderr
 from typing import Any
 
 from torch import nn
@@ -40,7 +42,9 @@ def load_partly(snapshot: Snapshot, head: Head, config: Any) -> tuple[Any, dict[
     declared = config.architectures
     log = hub_library("transformers", "hf").logging
     # Transformers' own table of these keys would only repeat the refusal, or alarm about harmless ones.
-    with ambient.setting(log.get_verbosity, log.set_verbosity, log.ERROR):
+    # compressed-tensors draws progress bars that have no switch.
+    bars = redirect_stderr(io.StringIO()) if snapshot.quantiser() else nullcontext()
+    with ambient.setting(log.get_verbosity, log.set_verbosity, log.ERROR), bars:
         module, report = snapshot.load(
             head.auto_class,
             snapshot.weight_files(),
@@ -50,6 +54,9 @@ def load_partly(snapshot: Snapshot, head: Head, config: Any) -> tuple[Any, dict[
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+        if snapshot.quantiser() == "compressed-tensors" and not (report["missing_keys"] or report["mismatched_keys"]):
+            # Every copy of it would otherwise do this in its first call.
+            module.hf_quantizer.compressor.decompress_model(module)
     module.name_or_path = module.config.name_or_path = snapshot.name
     other_head = bool(declared) and type(module).__name__.lower() != declared[0].lower()
     if unused := [key for key in report["unexpected_keys"] if not _is_spare(key, module, other_head)]:

@@ -17,6 +17,7 @@ from typing import Any
 from samebits import ambient
 from samebits.errors import UsageError, brief
 from samebits.models.hub import hub_library
+from samebits.models.quantised_settings import check_stored_tensors, require_library
 from samebits.models.vetting import require_inside, require_safetensors, vetted
 
 ADAPTER_SETTINGS = "adapter_config.json"
@@ -67,6 +68,14 @@ class Snapshot:
         except json.JSONDecodeError as error:
             raise UsageError(f"{self.name}/{file} is not JSON ({brief(error)}): correct it.") from None
 
+    def quantiser(self) -> str | None:
+        """The method that its `quantization_config` names, if it has one."""
+        config = self.read("config.json")
+        parts = (part for part in (config, *config.values()) if isinstance(part, dict))
+        settings = next(filter(None, (part.get("quantization_config") for part in parts)), None)
+        method = settings.get("quant_method") if isinstance(settings, dict) else None
+        return str(method or "its quantization_config") if settings else None
+
     def fetch(self, *files: str) -> list[Path]:
         """The paths of these safetensors files, which must exist."""
         patterns = [glob.escape(require_safetensors(file, self.name)) for file in files]
@@ -93,7 +102,11 @@ class Snapshot:
         # Transformers follows an adapter's settings to its base model by itself, so only PEFT may see them.
         files = [ADAPTER_SETTINGS] if adapter else [file for file in self._find(_SETTINGS) if file != ADAPTER_SETTINGS]
         settings = {file: vetted(self.read(file), f"{self.name}/{file}", transformers) for file in files}
-        self.fetch(*(file for file in weights if not file.endswith(".index.json")))
+        stored = self.fetch(*(file for file in weights if not file.endswith(".index.json")))
+        if stored and (method := self.quantiser()):
+            for path in stored:
+                check_stored_tensors(path, self.name)
+            require_library(method)
         with tempfile.TemporaryDirectory(prefix="samebits-") as stage:
             for file, content in settings.items():
                 Path(stage, file).write_text(json.dumps(content))

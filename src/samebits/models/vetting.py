@@ -6,11 +6,11 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from samebits.errors import UsageError, printable
+from samebits.models.quantised_settings import check_quantisation
 
 OWN_FUNCTION = "if you trust it, build the model in a function and name file.py:function"
 
 _REFUSED = {
-    "quantization_config": "a quantiser, which can download and import kernels",
     "kernel_config": "kernels from the Hub",
     "custom_generate": "a decoding loop from the Hub",
     "megatron_config": "a Python module of its choice",
@@ -51,6 +51,8 @@ def vetted(settings: Any, source: str, transformers: Any) -> Any:
         return [vetted(item, source, transformers) for item in settings]
     if not isinstance(settings, dict):
         return settings
+    if settings.get("quantization_config"):
+        check_quantisation(settings["quantization_config"], source)
     for key, value in settings.items():
         if request := _request(key, value, settings, transformers):
             raise UsageError(
