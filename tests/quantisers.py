@@ -1,12 +1,14 @@
 """Quantise modules and checkpoints with the real libraries."""
 
 import copy
+from functools import partial
 
 import torch
 import transformers
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams
+from torch import nn
 from torchao import quantization as ao
 
 TORCHAO = {
@@ -43,3 +45,40 @@ def save_quantised(source, way, **options):
     model.save_pretrained(folder, **options)
     compressor.update_config(folder)
     return folder
+
+
+def rounded(values, bits=8, group=None):
+    """Symmetric levels and their scales, for each row or for each `group` of a row."""
+    groups = values.detach().reshape(len(values), -1, group or values[0].numel())
+    scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-9) / (2 ** (bits - 1) - 1)
+    return (groups / scale).round().to(torch.int8), scale
+
+
+class HandWritten(nn.Module):
+    """A user's own quantised layer. `activations` is a static scale, or "dynamic"."""
+
+    def __init__(self, layer, bits=8, group=None, activations=None):
+        super().__init__()
+        levels, scale = rounded(layer.weight, bits, group)
+        self.register_buffer("levels", levels)
+        self.register_buffer("scale", scale)
+        self.shape, self.activations, self.offset = layer.weight.shape, activations, getattr(layer, "bias", None)
+        self.operation = {nn.Linear: nn.functional.linear, nn.Embedding: lambda x, table, _: table[x]}.get(type(layer))
+        if self.operation is None:
+            self.operation = partial(
+                nn.functional.conv2d, stride=layer.stride, padding=layer.padding, groups=layer.groups
+            )
+
+    def forward(self, x):
+        if self.activations and x.is_floating_point():
+            step = x.abs().max().clamp(min=1e-9) / 127 if self.activations == "dynamic" else self.activations
+            x = (x / step).round().clamp(-127, 127) * step
+        return self.operation(x, (self.levels * self.scale).view(self.shape), self.offset)
+
+
+def hand_written(module, **options):
+    twin = copy.deepcopy(module)
+    for name, part in list(twin.named_modules()):
+        if isinstance(part, nn.Linear | nn.Conv2d | nn.Embedding):
+            twin.set_submodule(name, HandWritten(part, **options))
+    return twin

@@ -1,6 +1,6 @@
 """Recognise the parts of a module that a quantisation library has converted, without importing the library."""
 
-from torch import Tensor, nn
+from torch import nn
 
 from samebits.errors import UsageError
 
@@ -18,7 +18,7 @@ _FLOAT_PARTS = ("FloatFunctional", "FXFloatFunctional")
 """They lie in torch.ao's package, and a float model has them before it is converted."""
 
 
-def _library_of(thing: nn.Module | Tensor) -> str | None:
+def _library_of(thing: object) -> str | None:
     place = f"{type(thing).__module__}."
     return next((library for prefix, library in _LIBRARIES.items() if place.startswith(prefix)), None)
 

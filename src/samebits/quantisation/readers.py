@@ -3,10 +3,12 @@
 from samebits.backends.backend import Backend
 from samebits.models.model import Model
 from samebits.quantisation.model import QuantisedModel
+from samebits.quantisation.module_model import QuantisedModule
 from samebits.quantisation.onnx_model import QuantisedOnnx
 
 READERS: list[type[QuantisedModel]] = [
     QuantisedOnnx,
+    QuantisedModule,
 ]
 
 
