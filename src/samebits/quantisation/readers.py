@@ -5,10 +5,12 @@ from samebits.models.model import Model
 from samebits.quantisation.model import QuantisedModel
 from samebits.quantisation.module_model import QuantisedModule
 from samebits.quantisation.onnx_model import QuantisedOnnx
+from samebits.quantisation.openvino_model import QuantisedIr
 
 READERS: list[type[QuantisedModel]] = [
     QuantisedOnnx,
     QuantisedModule,
+    QuantisedIr,
 ]
 
 

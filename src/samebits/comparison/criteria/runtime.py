@@ -18,7 +18,7 @@ from samebits.backends.exported import Exported
 from samebits.backends.onnxruntime import OnnxRuntime
 from samebits.backends.runner import Evidence
 from samebits.comparison.criteria.criterion import Case, Criterion
-from samebits.comparison.findings import Answered, Finding, Findings, NotCheckable
+from samebits.comparison.findings import Answered, Doubt, Finding, Findings, NotCheckable
 from samebits.comparison.results import Fault
 from samebits.errors import CannotRun, SamebitsError
 from samebits.execution.local import LocalExecutor
@@ -102,7 +102,7 @@ class RuntimeCriterion(Criterion):
                     with progress.task("Running the quantised graph as written"):
                         found = self._check(label, self._suspects[label])
                 except SamebitsError as reason:
-                    found = NotCheckable(label, "runtime", f"The graph cannot be checked: {str(reason).rstrip('.')}.")
+                    found = _unchecked(backend, str(reason).rstrip("."))
                 yield found
             elif _runs_a_quantised_file(backend):
                 yield NotCheckable(label, "runtime", "It gave no outputs.")
@@ -162,6 +162,15 @@ class RuntimeCriterion(Criterion):
             return Answered(label, "runtime", f"{where} it gave the graph's own values.")
         detail = f"{where} it is {_percent(off[0])} from the graph, and other rounding explains {_percent(limit[0])}."
         return Answered(label, "runtime", detail)
+
+
+def _unchecked(backend: Backend, reason: str) -> Finding:
+    if backend.options.get("is_model"):
+        # There is no float model, so no other check could clear it.
+        return Doubt(
+            backend.label, f"its graph cannot be checked ({reason}): give the float model as MODEL.", "runtime"
+        )
+    return NotCheckable(backend.label, "runtime", f"Its graph cannot be checked: {reason}.")
 
 
 def _runs_a_quantised_file(backend: Backend) -> bool:
