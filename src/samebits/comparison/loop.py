@@ -18,6 +18,7 @@ from samebits.comparison.criteria.overwriting import OverwritingCriterion
 from samebits.comparison.criteria.recorded import RecordingCriterion, recorded_result
 from samebits.comparison.criteria.rounding import RoundingCriterion
 from samebits.comparison.criteria.runtime import RuntimeCriterion
+from samebits.comparison.criteria.soundness import SoundnessCriterion
 from samebits.comparison.criteria.stored import StoredCriterion
 from samebits.comparison.findings import Checked, Finding, Findings, OtherJob
 from samebits.comparison.preparing import Prepared
@@ -73,6 +74,8 @@ class ComparisonLoop:
             self._finite,
             RuntimeCriterion(*shared, model, holding, testbed.seed, self.sides.evidence),
         ]
+        if self._has_model:
+            self._criteria.append(SoundnessCriterion(*shared, model))
         if recordings:
             first = next(iter(recordings.values())).recording
             self._weights = tensor_digests(model.module) if self._has_model else first.manifest.weights

@@ -33,7 +33,16 @@ class Match:
     @cached_property
     def rescaling(self) -> Rescaling | None:
         """The factors that the quantiser moved between this layer and its neighbours, or else wrong scales."""
-        return find_rescaling(self.layer, self._plain_weight, self.source.output_axis) if self.may_rescale else None
+        found = find_rescaling(self.layer, self._plain_weight, self.source.output_axis) if self.may_rescale else None
+        if found is None or self.layer.bias is None or self.source.bias is None:
+            return found
+        return found.fitting(self.source.bias.float().cpu(), self.layer.bias)
+
+    @property
+    def title(self) -> str:
+        """The quantiser's name for the layer, and the model's where that is another."""
+        own, source = self.layer.name, self.source.name
+        return own if source in ("", own) or source.startswith("weights.") else f"{own} ({source})"
 
     @property
     def weight(self) -> Tensor:
@@ -65,12 +74,16 @@ class Match:
         before, after = layer.input if layer.shares_input else None, layer.output if layer.shares_output else None
         return self._output(replace(layer, weight=self.weight, bias=self.bias, input=before, output=after), x)
 
+    def scaled(self, x: Tensor) -> Tensor:
+        """The float layer's input as the quantised layer's weight meets it, before any rounding."""
+        if self.layer.kind == "embedding":
+            return x
+        x = x if self.layer.input_scale is None else x * self.layer.input_scale.to(x)
+        return x if self.rescaling is None else x / self.rescaling.for_inputs(x).to(x)
+
     def _output(self, layer: QuantisedLayer, x: Tensor) -> Tensor:
         rescaling = self.rescaling
-        if layer.kind != "embedding":
-            x = x if layer.input_scale is None else x * layer.input_scale.to(x)
-            x = x if rescaling is None else x / rescaling.for_inputs(x).to(x)
-            x = x if layer.input is None else layer.input(x)
+        x = self.scaled(x) if layer.input is None else layer.input(self.scaled(x))
         both = layer.bias is not None and self.source.bias is not None
         bias = layer.bias if both else self.source.bias
         if rescaling is not None and bias is not None and not both:

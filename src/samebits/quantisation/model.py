@@ -1,13 +1,19 @@
 """What every reader of a quantised artefact gives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import torch
+from torch import nn
+
 from samebits.backends.backend import Backend
+from samebits.inputs.call import Call
 from samebits.models.model import Model
+from samebits.quantisation.flaws import Flaw
 from samebits.quantisation.layers import Format, QuantisedLayer
 from samebits.quantisation.matching import Match
+from samebits.quantisation.range_checks import Activation, around_layers
 
 
 class QuantisedModel(ABC):
@@ -18,6 +24,10 @@ class QuantisedModel(ABC):
     """In the order in which they run, as far as the artefact tells."""
     unread: Sequence[str] = ()
     """The names of quantised parts that the reader cannot describe as layers. With any, nothing is cleared."""
+    flaws: Sequence[Flaw] = ()
+    """Where the artefact contradicts itself."""
+    precision = torch.float32
+    """The lowest in which it stores or computes what it has not quantised."""
 
     @classmethod
     @abstractmethod
@@ -44,3 +54,19 @@ class QuantisedModel(ABC):
         A layer keeps its `input_scale` and the quantisers that it shares. It gets no bias where `match.bias` is None.
         Files go into `folder`.
         """
+
+    def unquantised(self, matches: Sequence[Match], module: nn.Module, folder: Path) -> tuple[Backend, float | None]:
+        """With every layer in float, and as few other quantisers as the reader can leave.
+
+        The number is the relative error that those may cause, or None if that is not known.
+        """
+        ends = (end for layer in self.layers for end in (layer.input, layer.output) if end is not None)
+        return self.with_float(matches, folder), None if any(end.is_static for end in ends) else 0.0
+
+    def activations(self, matches: Sequence[Match], model: Model, call: Call, folder: Path) -> Iterable[Activation]:
+        """What each static quantiser gets on this call while all else is in float."""
+        return around_layers(matches)
+
+    def changed_weights(self, module: nn.Module) -> list[str]:
+        """The model's tensors outside the quantised layers that the artefact is seen to hold with other values."""
+        return []

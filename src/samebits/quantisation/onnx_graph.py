@@ -166,6 +166,11 @@ class OnnxGraph:
         )
         return Quantiser(*_levels(number), scale, zero, float8=_FLOAT8.get(number))
 
+    def origin(self, name: str) -> str:
+        """The value that this one is made from by moving and rounding alone."""
+        node = self.made_by(name, *MOVES, "QuantizeLinear", "DequantizeLinear")
+        return name if node is None else self.origin(node.input[0])
+
     def rounding_of(self, restoring: Any) -> Any:
         """The QuantizeLinear whose levels a DequantizeLinear reads, through operators that only move them."""
         name = restoring.input[0]
@@ -210,15 +215,23 @@ class Edit:
         last.output[0] = following.input[0]
         self.replace(node, *before, last, following)
 
-    def save(self, file: Path, shown: Sequence[str] = ()) -> None:
-        """Without what nothing reads any more. With `shown`, those values are its outputs."""
-        source, library = self._graph.model, onnx()
-        outputs = [library.ValueInfoProto(name=name) for name in shown] or source.graph.output
-        needed, kept = {port.name for port in outputs}, []
+    def _live(self, outputs: Iterable[str]) -> tuple[list[Any], set[str]]:
+        """The nodes that these values depend on, last first, and all that those read."""
+        needed, kept = set(outputs), []
         for node in reversed([new for old in self._graph.nodes for new in self._replaced.get(old.output[0], [old])]):
             if needed.intersection(node.output):
                 kept.append(node)
                 needed.update(name for inner in messages(node, "NodeProto") for name in inner.input)
+        return kept, needed
+
+    def needed(self) -> set[str]:
+        return self._live(self._graph.outputs)[1]
+
+    def save(self, file: Path, shown: Sequence[str] = ()) -> None:
+        """Without what nothing reads any more. With `shown`, those values are its outputs."""
+        source, library = self._graph.model, onnx()
+        outputs = [library.ValueInfoProto(name=name) for name in shown] or source.graph.output
+        kept, needed = self._live(port.name for port in outputs)
         model = library.ModelProto(ir_version=max(4, source.ir_version), opset_import=source.opset_import)
         model.graph.name = source.graph.name
         model.graph.node.extend(reversed(kept))

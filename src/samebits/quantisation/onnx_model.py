@@ -1,5 +1,6 @@
 """The reader of quantised ONNX files."""
 
+import contextlib
 import re
 import uuid
 from collections.abc import Collection, Iterator, Sequence
@@ -8,23 +9,36 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samebits.backends.backend import Backend
 from samebits.backends.exported import Exported
+from samebits.backends.matching import match_inputs
 from samebits.backends.onnxruntime import OnnxRuntime
+from samebits.backends.options import FOR_PROMPTS
 from samebits.errors import CannotRun, optional_module
+from samebits.execution.own_file import module_for
+from samebits.inputs.call import Call, repeated_rows
 from samebits.models.model import Model
 from samebits.models.onnx_graph.reading import load_sidecars, messages, read_model
+from samebits.quantisation.flaws import Flaw
 from samebits.quantisation.layers import QuantisedLayer, Quantiser
 from samebits.quantisation.matching import Match
 from samebits.quantisation.model import QuantisedModel
-from samebits.quantisation.onnx_graph import Edit, OnnxGraph, make_node
+from samebits.quantisation.onnx_constants import ModelTensors
+from samebits.quantisation.onnx_graph import MOVES, Constant, Edit, OnnxGraph, make_node
 from samebits.quantisation.onnx_qlinear import as_qdq
 from samebits.quantisation.onnx_sites import Site, find_sites
+from samebits.quantisation.range_checks import Activation
 
 _QUANTISED = re.compile(r"Quantize|Dequantize|Integer|NBits|Bnb4|FpQ4|^Q[A-Z]")
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
+_HAVE_INTEGER_FORMS = (
+    *MOVES,
+    *("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax", "Concat", "Where"),
+    *("AveragePool", "GlobalAveragePool", "Resize", "Pad"),
+    *("BatchNormalization", "InstanceNormalization", "LayerNormalization"),
+)
 _UNKNOWN = {"MatMulBnb4": "bitsandbytes' NF4 or FP4", "MatMulFpQ4": "FpQ4"}
 
 
@@ -52,7 +66,9 @@ class QuantisedOnnx(QuantisedModel):
                 (place.site.name, place.site.slot, *place.site.node.input), place.layers
             )
         self.layers = [layer for layers in firsts.values() for layer in layers]
-        self.unread = list(self._unread())
+        self.unread, self.flaws = list(self._unread()), list(self._contradictions())
+        if any(tensor.data_type == 10 for tensor in self._graph.stored.values()):
+            self.precision = torch.float16
 
     @classmethod
     def open(cls, backend: Backend, model: Model) -> "QuantisedOnnx | None":
@@ -139,12 +155,14 @@ class QuantisedOnnx(QuantisedModel):
             return True
         readers = [reader for node in restorings for reader in graph.readers.get(node.output[0], [])]
         neighbours = [node for node in (graph.maker.get(rounding.input[0]), *readers) if node is not None]
-        return any(
-            all(node is not kept for kept in in_float)
-            and graph.made_by(node.input[0] if node.input else "", "DequantizeLinear")
-            and graph.read_by(node.output[0], "QuantizeLinear")
-            for node in neighbours
-        )
+        return any(self._is_quantised(node) and all(node is not kept for kept in in_float) for node in neighbours)
+
+    def _is_quantised(self, node: Any) -> bool:
+        graph = self._graph
+        if node.op_type not in _HAVE_INTEGER_FORMS or not graph.read_by(node.output[0], "QuantizeLinear"):
+            return False
+        operands = node.input[: 2 if node.op_type.endswith(("Normalization", "Conv", "MatMul", "Gemm")) else 1]
+        return node.op_type == "Where" or all(graph.made_by(name, "DequantizeLinear") for name in operands)
 
     def recipe(self, names: Sequence[str]) -> str:
         return f"nodes_to_exclude={list(dict.fromkeys(names))!r}"
@@ -166,6 +184,85 @@ class QuantisedOnnx(QuantisedModel):
     def _saved(self, edit: Edit, folder: Path, shown: Sequence[str] = ()) -> Backend:
         edit.save(file := folder / f"{uuid.uuid4().hex}.onnx", shown)
         return replace(self.backend, options=self.backend.options | {"file": file})
+
+    def _without_quantisers(self, matches: Sequence[Match], module: nn.Module) -> tuple[Edit, float]:
+        graph, edit, by_layer = self._graph, Edit(self._graph), {match.layer: match for match in matches}
+        for place in self._places:
+            self._put_in_float(edit, place, by_layer, keeps_add=False)
+        tensors, needed, noise = ModelTensors(module), edit.needed(), 0.0
+        for node in (node for node in graph.nodes if node.op_type in _PAIR and not edit.has_replaced(node)):
+            if not graph.is_constant(node.output[0]):
+                bounds = self._bounds(node, by_layer) if node.op_type == "QuantizeLinear" else (-torch.inf, torch.inf)
+                edit.replace(node, *_bounded(edit, node.input[0], node.output[0], *bounds))
+            elif node.op_type == "DequantizeLinear" and node.output[0] in needed:
+                constant = graph.constant(node.output[0])
+                if (values := tensors.source_of(constant)) is None:
+                    values, noise = constant.values, noise + _noise(constant) ** 2
+                edit.replace(node, make_node("Identity", [edit.store(values, constant.type)], node.output))
+        return edit, 3 * noise**0.5
+
+    def _on_plain_kernels(self, backend: Backend) -> Backend:
+        """What a runtime makes of the graph is another question."""
+        if OnnxRuntime.missing(backend.options):
+            return backend
+        options = {key: value for key, value in backend.options.items() if key in ("file", "dtype", *FOR_PROMPTS)}
+        return replace(
+            backend, runner=OnnxRuntime, options=options | {"opt": "off", "threads": torch.get_num_threads()}
+        )
+
+    def unquantised(self, matches: Sequence[Match], module: nn.Module, folder: Path) -> tuple[Backend, float]:
+        edit, slack = self._without_quantisers(matches, module)
+        return self._on_plain_kernels(self._saved(edit, folder)), slack
+
+    def activations(self, matches: Sequence[Match], model: Model, call: Call, folder: Path) -> Iterator[Activation]:
+        """From the graph itself, since it also rounds values that are no layer's input or output."""
+        graph = self._graph
+        roundings = [node for node in graph.nodes if node.op_type == "QuantizeLinear"]
+        if not (roundings := [node for node in roundings if not graph.is_constant(node.output[0])]):
+            return
+        edit, _ = self._without_quantisers(matches, model.module)
+        backend = self._on_plain_kernels(self._saved(edit, folder, [node.output[0] for node in roundings]))
+        titles = {match.layer.name: match.title for match in matches}
+        for node, values in zip(roundings, _outputs(backend, model, call), strict=True):
+            is_bounded = graph.made_by(graph.origin(node.input[0]), "Softmax", "Sigmoid", "Tanh") is not None
+            yield Activation(self._between(node, titles), graph.quantiser(node, values.shape), values, is_bounded)
+
+    def _between(self, rounding: Any, titles: dict[str, str]) -> str:
+        """The operators on both sides of a quantiser. A layer's name stands for the Add of its bias too."""
+        graph = self._graph
+        results = {place.result: place.site.name for place in self._places}
+        maker = graph.maker.get(source := rounding.input[0])
+        readers = [reader for node in self._restorings(rounding) for reader in graph.readers.get(node.output[0], [])]
+        before = f"the input {source}" if maker is None else results.get(source) or maker.name or source
+        after = [titles.get(node.name, node.name) for node in readers if node.name and node.op_type != "Shape"]
+        return " to ".join(filter(None, [titles.get(before, before), ", ".join(after[:3])]))
+
+    def _contradictions(self) -> Iterator[Flaw]:
+        """Levels that are read with another scale or zero point than they were made with."""
+        graph = self._graph
+        for restoring in (node for node in graph.nodes if node.op_type == "DequantizeLinear"):
+            rounding = graph.rounding_of(restoring)
+            if rounding is None or rounding.input[1:] == restoring.input[1:] or graph.is_constant(rounding.output[0]):
+                continue
+            made, read = (graph.quantiser(node, (1,)) for node in (rounding, restoring))
+            assert made.scale is not None and read.scale is not None
+            gain = float((read.scale / made.scale).log().abs().max().exp())
+            if gain > 1.01 or torch.as_tensor(made.zero != read.zero).any():
+                other = f"a scale {gain:.3g} times off" if gain > 1.01 else "another zero point"
+                fix = "Quantise it again, so that both sides of this value have the same scale and zero point."
+                yield Flaw("calibration", self._between(rounding, {}), f"its levels are read with {other}", fix)
+
+    def changed_weights(self, module: nn.Module) -> list[str]:
+        graph, tensors = self._graph, ModelTensors(module)
+        layers = {node.output[0] for place in self._places for node in (place.site.node, place.adding) if node}
+        others = (
+            node for node in graph.nodes if node.output[0] not in layers and not graph.is_constant(node.output[0])
+        )
+        held = ((node, graph.constant(name)) for node in others for name in filter(graph.is_constant, node.input))
+        floats = (
+            (node, constant) for node, constant in held if constant.type in (1, 10) and constant.values.numel() > 7
+        )
+        return [f"{node.name} ({name})" for node, constant in floats if (name := tensors.changed_from(constant))]
 
     def _put_in_float(self, edit: Edit, place: _Place, matches: dict[QuantisedLayer, Match], keeps_add: bool) -> None:
         """A quantiser takes the Add of a bias for an operator of its own, which a recipe does not name."""
@@ -194,7 +291,7 @@ class QuantisedOnnx(QuantisedModel):
 
     def _bounds(self, rounding: Any, matches: dict[QuantisedLayer, Match]) -> tuple[float, float]:
         """Of the ReLU or Clip that the quantiser left out, since this node's range does its work."""
-        quantiser, maker = self._graph.quantiser(rounding, (1, 1)), self._graph.maker.get(rounding.input[0])
+        quantiser = self._graph.quantiser(rounding, (1, 1))
         assert quantiser.scale is not None
         ends = [(level - quantiser.zero) * quantiser.scale for level in (quantiser.lowest, quantiser.highest)]
         least, most, step = float(ends[0].min()), float(ends[1].max()), float(quantiser.scale.max())
@@ -202,7 +299,7 @@ class QuantisedOnnx(QuantisedModel):
             if place.result == rounding.input[0] and (match := matches.get(place.layers[0])):
                 lower, upper = match.source.bounds
                 return lower if least >= lower - step else -torch.inf, upper if most <= upper + step else torch.inf
-        may_hide_relu = maker is not None and maker.op_type in ("Add", "BatchNormalization", "InstanceNormalization")
+        may_hide_relu = self._graph.origin(rounding.input[0]) in self._graph.maker
         return 0.0 if least == 0 and may_hide_relu else -torch.inf, torch.inf
 
 
@@ -210,6 +307,36 @@ def _bounded(edit: Edit, source: str, target: str, lower: float, upper: float) -
     if (lower, upper) in ((-torch.inf, torch.inf), (0, torch.inf)):
         return [make_node("Relu" if lower == 0 else "Identity", [source], [target])]
     return [make_node("Clip", [source, *(edit.store(torch.tensor(end)) for end in (lower, upper))], [target])]
+
+
+def _noise(constant: Constant) -> float:
+    """The relative error that rounding gave it. A single value is the end of its own range, and so exact."""
+    if constant.step is None or constant.values.numel() == 1:
+        return 0.0
+    return float(constant.step.double().norm() / 12**0.5 / constant.values.double().norm().clamp(min=1e-30))
+
+
+def _outputs(backend: Backend, model: Model, call: Call) -> list[Tensor]:
+    """All that the file returns for the first pass that the call makes."""
+    module, steps = module_for(backend, model), list[Call]()
+
+    def note(*args: Any, **kwargs: Any) -> None:
+        steps.append(Call(args, kwargs))
+        raise _Enough
+
+    with contextlib.suppress(_Enough):
+        call.procedure.serve(lambda step: step.on(note), call, {"cache": None}) if call.procedure else call.on(note)
+    runner = backend.runner(module, backend.options, torch.int8)
+    assert isinstance(runner, Exported)
+    graph = runner.load_file()
+    feed, _ = match_inputs(module, steps[0], graph.ports, backend.options["file"])
+    for port in (port for port in graph.ports if port.shape and port.shape[0]):
+        feed[port.name] = feed[port.name][repeated_rows(len(feed[port.name]), port.shape[0] or 1)[0]]
+    return list(graph.run(feed).values())
+
+
+class _Enough(Exception):
+    pass
 
 
 def _part(layer: QuantisedLayer, rows: Tensor) -> QuantisedLayer:

@@ -21,6 +21,12 @@ class Rescaling:
     def of(self, weight: Tensor) -> Tensor:
         return weight * self.outputs * self.inputs
 
+    def fitting(self, source_bias: Tensor, bias: Tensor) -> "Rescaling":
+        """The weight leaves open which side a common factor is on, and the bias settles it."""
+        scaled = source_bias * self.outputs.flatten()
+        common = _factors(scaled @ bias, scaled @ scaled)
+        return Rescaling(self.outputs * common, self.inputs / common)
+
     def for_inputs(self, x: Tensor) -> Tensor:
         return self._for(self.inputs, x)
 

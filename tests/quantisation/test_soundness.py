@@ -1,0 +1,165 @@
+import copy
+
+import onnx
+import pytest
+import quantised_mistakes as mistakes
+import torch
+from onnx import numpy_helper
+from quantised_files import Convolutional, Textual, exported, quantised, subject
+
+import samebits as sb
+from samebits.quantisation.layers import QuantisedLayer
+from samebits.quantisation.matching import match_layers
+from samebits.quantisation.tracing import trace_layers
+from samebits.quantisation.weight_checks import judge_layer
+
+CONV, LINEAR = "/block/block.0/Conv", "/down/MatMul"
+
+
+def _compared(module, x, file):
+    return sb.compare(module, x, on=["eager", f"onnxruntime:file={file},dtype=int8"])
+
+
+def _made(tmp_path, kind, way, change=None, calibration=lambda x: x, **settings):
+    """The model, its inputs, and a quantised file of the model after `change`."""
+    module, x = subject(kind)
+    source = copy.deepcopy(module)
+    with torch.no_grad():
+        source = (change and change(source)) or source
+    return module, x, quantised(exported(source, x, tmp_path / "float.onnx"), way, calibration(x), **settings)
+
+
+def _soundness(result):
+    return result.sides[1].questions["soundness"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "way", "settings"),
+    [
+        (Convolutional, "QDQ", {}),
+        (Convolutional, "QDQ", {"per_channel": True, "reduce_range": True}),
+        (Convolutional, "QDQ", {"extra_options": {"ActivationSymmetric": True, "AddQDQPairToWeight": True}}),
+        (Convolutional, "QOperator", {}),
+        (Convolutional, "dynamic", {}),
+        (Textual, "QDQ", {}),
+        (Textual, "QOperator", {}),
+        (Textual, "dynamic", {"per_channel": True, "reduce_range": True}),
+        (Textual, "nbits", {"op_types_to_quantize": ("MatMul", "Gather")}),
+        (Textual, "nbits", {"is_symmetric": True, "bits": 8}),
+    ],
+)
+def test_an_honest_file_is_sound(kind, way, settings, tmp_path):
+    result = _compared(*_made(tmp_path, kind, way, **settings))
+    assert _soundness(result).status == "answered", _soundness(result)
+
+
+@pytest.mark.parametrize(
+    ("kind", "way", "mistake", "cause"),
+    [
+        (Convolutional, "QDQ", mistakes.scales, "weights"),
+        (Convolutional, "QDQ", mistakes.one_scale, "weights"),
+        (Convolutional, "QDQ", mistakes.shifted_scales, "weights"),
+        (Convolutional, "QDQ", mistakes.no_bias, "weights"),
+        (Convolutional, "QDQ", mistakes.narrow_output, "calibration"),
+        (Convolutional, "QOperator", mistakes.small_scales, "weights"),
+        (Convolutional, "QOperator", mistakes.zero_bias, "weights"),
+        (Textual, "dynamic", mistakes.zero_point, "weights"),
+        (Textual, "dynamic", mistakes.no_bias, "weights"),
+        (Textual, "nbits", mistakes.scales, "weights"),
+        (Textual, "nbits", mistakes.shifted_scales, "weights"),
+        (Textual, "nbits", mistakes.zero_point, "weights"),
+    ],
+)
+def test_a_mistake_is_traced_to_its_layer(kind, way, mistake, cause, tmp_path):
+    module, x, file = _made(tmp_path, kind, way, **({"per_channel": True} if way == "QDQ" else {}))
+    name = CONV if kind is Convolutional else LINEAR
+    result = _compared(module, x, mistakes.planted(file, name, mistake))
+    assert result.verdict == "fault"
+    assert [(found.name, name in found.where) for found in result.causes] == [(cause, True)]
+
+
+@pytest.mark.parametrize("unnormalised", [lambda x: x.sigmoid(), lambda x: 255 * x.sigmoid()])
+def test_calibration_on_other_data_is_found_at_the_input(unnormalised, tmp_path):
+    first = _compared(*_made(tmp_path, Convolutional, "QDQ", calibration=unnormalised)).causes[0]
+    assert (first.name, first.where) == ("calibration", "the input x to /stem/stem.0/Conv (stem.0)")
+
+
+def _smoothed(module):
+    factors = torch.rand(64).mul(3).exp2()
+    module.norm.weight /= factors
+    module.norm.bias /= factors
+    module.up.weight *= factors
+
+
+def _half_smoothed(module):
+    module.up.weight *= torch.rand(64).mul(3).exp2()
+
+
+@pytest.mark.parametrize("way", ["QDQ", "dynamic", "nbits"])
+def test_moved_factors_are_sound_only_if_a_neighbour_undoes_them(way, tmp_path):
+    assert _soundness(_compared(*_made(tmp_path, Textual, way, _smoothed))).status == "answered"
+    (cause,) = _compared(*_made(tmp_path, Textual, way, _half_smoothed)).causes
+    assert cause.where == "/up/MatMul (up)"
+
+
+def test_a_wrong_scale_beside_moved_factors_is_found(tmp_path):
+    module, x, file = _made(tmp_path, Textual, "nbits", _smoothed)
+    (cause,) = _compared(module, x, mistakes.planted(file, LINEAR, mistakes.scales)).causes
+    assert cause.where == "/down/MatMul (down)"
+
+
+@pytest.mark.parametrize("way", ["QDQ", "nbits"])
+def test_a_wrong_float_part_is_a_fault(way, tmp_path):
+    def other_norm(module):
+        module.norm.weight *= 1.2
+
+    def no_activation(module):
+        module.forward = lambda x: module.head((x := module.table(x)) + module.down(module.up(module.norm(x))))
+
+    (cause,) = _compared(*_made(tmp_path, Textual, way, other_norm)).causes
+    assert "norm.weight" in cause.where
+    result = _compared(*_made(tmp_path, Textual, way, no_activation))
+    assert (result.verdict, result.causes) == ("fault", [])
+
+
+def test_levels_read_with_another_scale_are_a_fault(tmp_path):
+    module, x, file = _made(tmp_path, Convolutional, "QDQ")
+    layer = mistakes.Layer(file, CONV)
+    restoring = layer.next_node(layer.node, ("DequantizeLinear",))
+    scale = numpy_helper.to_array(layer.stored[restoring.input[1]])
+    layer.model.graph.initializer.append(numpy_helper.from_array(scale * 1.25, "other"))
+    restoring.input[1] = "other"
+    onnx.save(layer.model, file)
+    (cause,) = _compared(module, x, file).causes
+    assert cause.name == "calibration" and CONV in cause.where
+
+
+def test_a_layer_that_the_model_lacks_is_not_cleared(tmp_path):
+    def one_more(module):
+        module.head = torch.nn.Sequential(module.head, torch.nn.Linear(32, 32))
+        module.head[1].weight.copy_(torch.eye(32)), module.head[1].bias.zero_()
+
+    result = _compared(*_made(tmp_path, Textual, "dynamic", one_more))
+    assert result.verdict == "inconclusive" and "/head/head.1/MatMul" in result.sides[1].doubt
+
+
+def test_errors_that_cancel_as_gptq_makes_them_are_sound():
+    torch.manual_seed(0)
+    module, x = (
+        torch.nn.Linear(128, 64, bias=False),
+        torch.randn(512, 24) @ torch.randn(24, 128) + torch.randn(512, 128) / 4,
+    )
+    source = module.weight.detach()
+    step, weight = source.abs().amax(1, keepdim=True) / 7, source.clone()
+    hessian = x.T @ x
+    spread = torch.linalg.cholesky((hessian + 0.01 * hessian.diag().mean() * torch.eye(128)).inverse(), upper=True)
+    for column in range(128):
+        rounded = (weight[:, column] / step[:, 0]).round().clamp(-8, 7) * step[:, 0]
+        weight -= torch.outer((weight[:, column] - rounded) / spread[column, column], spread[column])
+
+    def flaw(values):
+        layers = [QuantisedLayer("layer", "linear", "int4", values, step)]
+        return judge_layer(match_layers(layers, trace_layers(module, sb.Call((x,)))[0]).matches[0])
+
+    assert ((weight - source) / step).abs().max() > 1 and flaw(weight) is None
+    assert flaw(weight + step) and flaw(source + (weight - source)[:, torch.randperm(128)] * 2)
