@@ -330,8 +330,9 @@ def _outputs(backend: Backend, model: Model, call: Call) -> list[Tensor]:
     assert isinstance(runner, Exported)
     graph = runner.load_file()
     feed, _ = match_inputs(module, steps[0], graph.ports, backend.options["file"])
-    for port in (port for port in graph.ports if port.shape and port.shape[0]):
-        feed[port.name] = feed[port.name][repeated_rows(len(feed[port.name]), port.shape[0] or 1)[0]]
+    for port in graph.ports:
+        if port.shape and (size := port.shape[0]):
+            feed[port.name] = feed[port.name][repeated_rows(len(feed[port.name]), size)[0]]
     return list(graph.run(feed).values())
 
 
