@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -20,3 +22,13 @@ def against(model, inputs, served, **options):
 
 def faults(result):
     return [(fault.side, fault.kind) for fault in result.faults]
+
+
+def rounded(module, format="int8"):
+    """A function, which samebits cannot open, with the module's matrices rounded to the format."""
+    twin = copy.deepcopy(module)
+    for weight in (weight.data for weight in twin.parameters() if weight.ndim > 1):
+        step = weight.abs().amax(-1, keepdim=True).clamp(min=1e-9) / {"int8": 127, "int4": 7, "fp8": 448}[format]
+        levels = (weight / step).to(torch.float8_e4m3fn).float() if format == "fp8" else (weight / step).round()
+        weight.copy_(levels * step)
+    return lambda *args, **kwargs: twin(*args, **kwargs)

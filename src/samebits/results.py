@@ -10,6 +10,14 @@ from torch import Tensor
 SCHEMA_VERSION = 1
 
 
+def clopper_pearson(count: float, total: int) -> tuple[float, float]:
+    from scipy.special import betaincinv
+
+    low = float(betaincinv(count, total - count + 1, 0.025)) if count else 0.0
+    high = float(betaincinv(count + 1, total - count, 0.975)) if count < total else 1.0
+    return low, high
+
+
 @dataclass(frozen=True)
 class Rate:
     """`count` of `total`, with the exact (Clopper-Pearson) 95% interval of the share."""
@@ -21,11 +29,7 @@ class Rate:
 
     @classmethod
     def of(cls, count: int, total: int) -> "Rate":
-        from scipy.special import betaincinv
-
-        low = float(betaincinv(count, total - count + 1, 0.025)) if count else 0.0
-        high = float(betaincinv(count + 1, total - count, 0.975)) if count < total else 1.0
-        return cls(count, total, low, high)
+        return cls(count, total, *clopper_pearson(count, total))
 
     @property
     def share(self) -> float:
@@ -81,5 +85,4 @@ def plain(value: Any) -> Any:
 def document(kind: str, **content: Any) -> dict[str, Any]:
     """The top level of a JSON report, which always has the same few keys."""
     head = {"schema": SCHEMA_VERSION, "kind": kind, "verdict": None, "flips": [], "chimeras": [], "module": None}
-    head["causes"] = []
-    return {**head, **plain(content)}
+    return {**head, "causes": [], **plain(content)}

@@ -20,6 +20,8 @@ KINDS: dict[str, tuple[type, ...]] = {
     "timeout": _NUMBER,
     "budget": _NUMBER,
     "max-flip-rate": _NUMBER,
+    "max-kl": _NUMBER,
+    "max-accuracy-drop": _NUMBER,
     "fail-on": (list, str),
 }
 _REPOSITORY_MARKS = (".git", ".hg", ".jj", ".svn")

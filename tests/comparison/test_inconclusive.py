@@ -78,12 +78,6 @@ def test_outputs_without_a_number(model, x):
     assert sb.compare(model, x, ["eager", "eager"]).verdict == "inconclusive"
 
 
-def test_int8_is_never_cleared_and_its_answers_are_counted(mlp, x):
-    assert against(mlp, x, lambda x: mlp(x).add(1e-4), dtype="int8").verdict == "inconclusive"
-    assert against(mlp, x, lambda x: -mlp(x), dtype="int8").flips == list(range(8))
-    assert against(mlp, x, lambda x: mlp(x)[:, :2], dtype="int8").verdict == "fault"
-
-
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_an_output_without_a_finite_number_is_not_excused_by_another(bad, x):
     result = sb.compare(lambda x: {"count": x.gt(0).sum(1), "scores": x.abs() * bad}, x, ["eager", "eager"])

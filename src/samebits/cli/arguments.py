@@ -50,11 +50,13 @@ FailOn = Annotated[
     Option(
         metavar="FINDINGS",
         help="Findings that give exit code 1, with commas: fault, flips, nan, suspicious and chimeras, or none. "
-        "Default: all but chimeras.",
+        "Default: all but chimeras. A broken --max-kl or --max-accuracy-drop gives it too, unless this is none.",
     ),
 ]
 SearchSamples = Annotated[int, Option(min=1, metavar="N", help="Search near the first N samples.")]
-MaxFlipRate = Annotated[float, Option(metavar="SHARE", help="Allow this share of changed answers: 0.01 is 1%.")]
+MaxFlipRate = Annotated[float | None, Option(metavar="SHARE", help="Allow this share of changed answers: 0.01 is 1%.")]
+MaxKl = Annotated[float | None, Option(metavar="NATS", help="Allow a language model this mean KL divergence.")]
+MaxAccuracyDrop = Annotated[float | None, Option(metavar="SHARE", help="Allow this loss of accuracy: 0.01 is 1 point.")]
 Ray = Annotated[str | None, Option(metavar="ADDRESS|local", help="Share the work out over a Ray cluster.")]
 Resume = Annotated[Path | None, Option(metavar="FOLDER", help="Keep finished work here, and go on from it.")]
 
@@ -69,6 +71,10 @@ def shared(answer: str, new_tokens: int, decode: str, seed: int, timeout: float)
         "isolate": True,
         "timeout": timeout,
     }
+
+
+def limits(max_flip_rate: float | None, max_kl: float | None, max_accuracy_drop: float | None) -> dict[str, Any]:
+    return {"max_flip_rate": max_flip_rate, "max_kl": max_kl, "max_accuracy_drop": max_accuracy_drop}
 
 
 def with_columns(inputs: Path | None, names: list[str] | None) -> Path | Columns | None:

@@ -22,7 +22,9 @@ def audit(
     ] = defaults.BUDGET,
     search_samples: arg.SearchSamples = defaults.SEARCH_SAMPLES,
     fail_on: arg.FailOn = None,
-    max_flip_rate: arg.MaxFlipRate = 0.0,
+    max_flip_rate: arg.MaxFlipRate = None,
+    max_kl: arg.MaxKl = None,
+    max_accuracy_drop: arg.MaxAccuracyDrop = None,
     out: arg.Out = Path("chimeras"),
     new_tokens: arg.NewTokens = defaults.NEW_TOKENS,
     decode: arg.Decode = str(defaults.DECODE),
@@ -48,10 +50,10 @@ def audit(
             given,
             on,
             limit=limit,
-            max_flip_rate=max_flip_rate,
             budget=budget,
             search_samples=search_samples,
             on_verdict=output.comparison,
+            **arg.limits(max_flip_rate, max_kl, max_accuracy_drop),
             **shared,
         )
         output.rest_of_audit(result)
@@ -64,7 +66,9 @@ def compare(
     model: arg.ModelUnlessRecorded = None,
     inputs: arg.InputsUnlessRecorded = None,
     fail_on: arg.FailOn = None,
-    max_flip_rate: arg.MaxFlipRate = 0.0,
+    max_flip_rate: arg.MaxFlipRate = None,
+    max_kl: arg.MaxKl = None,
+    max_accuracy_drop: arg.MaxAccuracyDrop = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", metavar="FOLDER", help="Save probes that split.")] = None,
     ray: arg.Ray = None,
     resume: arg.Resume = None,
@@ -88,10 +92,9 @@ def compare(
     writes = Destinations(json, html, junit, sarif, chimeras=out)
     given = arg.with_columns(inputs, column)
     with running(writes, files_read([model], inputs, on), fail_on) as output:
+        limits = arg.limits(max_flip_rate, max_kl, max_accuracy_drop)
         loaded = model and _loaded_once(model, sweep)
-        result = sb.compare(
-            loaded, given, on, limit=limit, max_flip_rate=max_flip_rate, ray=ray, resume=resume, **shared
-        )
+        result = sb.compare(loaded, given, on, limit=limit, ray=ray, resume=resume, **limits, **shared)
         output.comparison(result)
         output.save_chimeras(result.chimeras)
         output.finish(result, sb.sweep(loaded, given, on, limit=limit, **shared) if loaded and sweep else None)

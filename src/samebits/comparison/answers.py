@@ -1,6 +1,7 @@
 """Read each backend's answers with the task, and keep running totals of how they compare."""
 
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import torch
 
 from samebits import trees
+from samebits.comparison.intervals import AccuracyDrop
 from samebits.inputs.call import Call
 from samebits.results import Measure, Rate
 from samebits.tasks.driving import Batch
 from samebits.tasks.task import Agreement, Task
-from samebits.tasks.tokens import Divergence
+from samebits.tasks.tokens import KL, Divergence
 
 
 class AnswerStatistics:
@@ -22,6 +24,8 @@ class AnswerStatistics:
         self.flips: set[int] = set()
         self.margins, self.differences = array("d"), array("d")
         self.divergences: dict[int, Divergence] = {}
+        self.prompt_kls: list[tuple[float, int]] = []
+        """Each prompt's mean KL divergence under teacher forcing, and its number of steps."""
         self._answered = 0
         self._measures: dict[tuple[str, str], Measure] = {}
         self._held: list[tuple[Batch, trees.Leaves, trees.Leaves]] = []
@@ -51,6 +55,8 @@ class AnswerStatistics:
             self.differences.extend(agreement.differences.tolist())
         self.divergences |= {divergence.index: divergence for divergence in agreement.divergences}
         for measure in agreement.measures:
+            if (measure.name, measure.kind) == (KL, "mean") and not again:
+                self.prompt_kls.append((measure.value, measure.total))
             known = self._measures.get(key := (measure.name, measure.kind))
             self._measures[key] = known.merged(measure) if known else measure
 
@@ -75,19 +81,26 @@ class Accuracy:
     """For one backend."""
 
     def __init__(self) -> None:
-        self._right = self._labelled = 0
+        self._right = bytearray()
         self.unused_labels = False
 
     def add(self, task: Task, batch: Batch, outputs: trees.Leaves) -> None:
         right = task.correct(outputs, batch)
         if right is not None:
-            self._right, self._labelled = self._right + int(right.sum()), self._labelled + len(right)
+            self._right.extend(right.tolist())
         elif batch.call.labels is not None or any(encoded.prompt.answer for encoded in batch.prompts):
             self.unused_labels = True
 
     @property
     def rate(self) -> Rate | None:
-        return Rate.of(self._right, self._labelled) if self._labelled else None
+        return Rate.of(sum(self._right), len(self._right)) if self._right else None
+
+    def drop_to(self, other: "Accuracy") -> AccuracyDrop | None:
+        """None unless both answered the same labelled samples."""
+        if not self._right or len(self._right) != len(other._right):
+            return None
+        pairs = Counter(zip(self._right, other._right, strict=True))
+        return AccuracyDrop(len(self._right), pairs[1, 0], pairs[0, 1])
 
 
 class Structures:

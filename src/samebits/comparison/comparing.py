@@ -7,6 +7,7 @@ from typing import Any
 
 from samebits import defaults
 from samebits.backends.backend import BackendLike, parse_backends
+from samebits.comparison.gates import Limits
 from samebits.comparison.loop import ComparisonLoop, Listener
 from samebits.comparison.preparing import Prepared, prepare
 from samebits.comparison.probes import result_with_probes
@@ -34,7 +35,9 @@ def compare(
     seed: int = 0,
     new_tokens: int = defaults.NEW_TOKENS,
     decode: int | str = defaults.DECODE,
-    max_flip_rate: float = 0.0,
+    max_flip_rate: float | None = None,
+    max_kl: float | None = None,
+    max_accuracy_drop: float | None = None,
     isolate: bool = False,
     timeout: float = defaults.TIMEOUT,
     ray: str | None = None,
@@ -45,12 +48,13 @@ def compare(
     `inputs` is one call, an iterable of calls, prompts or a path. A language model writes `new_tokens` tokens for
     each prompt, and every backend decodes `decode` of the prompts (or "all") token by token. With `isolate`,
     backends run in child processes, where one that dies or gives no answer within `timeout` seconds is a fault.
+    The `max_` arguments limit what a backend may lose. Without any, one changed answer is a finding.
 
     With a recording among the backends, `inputs` may be None for the recorded ones, and with nothing but recordings
     so may `model`. `ray` is a cluster's address or "local". `resume` is a folder that keeps unfinished work.
     """
     task, decoding, backends = parse_task(answer), Decoding(new_tokens, decode), parse_backends(on, at_least=2)
-    check_flip_rate(max_flip_rate)
+    limits = Limits(max_flip_rate, max_kl, max_accuracy_drop)
     if model is None:
         if not all(backend.is_recording for backend in backends):
             raise UsageError("There is no model: name MODEL, since only recordings can be compared without one.")
@@ -58,12 +62,7 @@ def compare(
     with open_testbed(model, backends, seed=seed, isolate=isolate, timeout=timeout, ray=ray, resume=resume) as testbed:
         result = compare_inputs(testbed, inputs, limit, task, decoding)
         testbed.finish()
-        return result.allowing(max_flip_rate)
-
-
-def check_flip_rate(rate: float) -> None:
-    if not 0 <= rate < 1:
-        raise UsageError(f"The allowed rate of changed answers is {rate}: give a share below 1, such as 0.01 for 1%.")
+        return result.allowing(limits)
 
 
 def compare_inputs(

@@ -62,7 +62,6 @@ class Checked:
 
 Finding = Fault | Doubt | OtherJob | Checked | Answered | NotCheckable
 T = TypeVar("T", Fault, Doubt, OtherJob)
-_WORST_FIRST = ("failed", "not checkable", "answered")
 _NO_CHECK = Answer("not checkable", "No check of this ran on it.")
 
 
@@ -79,8 +78,7 @@ class Findings:
             self._causes.setdefault(finding.side, {}).update(dict.fromkeys(finding.causes))
         if isinstance(finding, Fault | Doubt | Answered | NotCheckable) and finding.question:
             key = finding.side, finding.question
-            answers = filter(None, [self._answers.get(key), _as_answer(finding)])
-            self._answers[key] = min(answers, key=lambda answer: _WORST_FIRST.index(answer.status))
+            self._answers[key] = Answer.worst(filter(None, [self._answers.get(key), _as_answer(finding)]))
         if isinstance(finding, Answered | NotCheckable):
             return
         if not isinstance(finding, Checked):
@@ -119,7 +117,7 @@ class Findings:
             fault = Fault(label, "precision", f"less precision than was asked for, {evidence.lowered.rstrip('.')}")
         if not (fault or doubt or errors):
             doubt = "no sample was checked against float64, as the comparison ended early."
-        if format and not (fault or doubt or (self.answer(label, "soundness") or _NO_CHECK).status == "answered"):
+        if format and not (fault or doubt or self.answer(label, "soundness")):
             doubt = f"it runs in {format}, and its layers were not checked: judge its changed answers yourself."
         fault = fault and replace(fault, causes=tuple(self._causes.get(label, ())))
         asked: tuple[Question, ...] = ("runtime", "soundness") if format else ()

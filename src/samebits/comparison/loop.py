@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -11,8 +12,10 @@ from torch import Tensor
 from samebits import floats, trees
 from samebits.comparison.answers import Accuracy, AnswerStatistics, Structures
 from samebits.comparison.changes import Circumstances, changes
+from samebits.comparison.cost import Cost, NoiseStatistics
 from samebits.comparison.criteria.criterion import Case, Criterion
 from samebits.comparison.criteria.finite import FiniteCriterion, nonfinite_rows
+from samebits.comparison.criteria.gross import GrossCriterion
 from samebits.comparison.criteria.observed import Seen
 from samebits.comparison.criteria.overwriting import OverwritingCriterion
 from samebits.comparison.criteria.recorded import RecordingCriterion, recorded_result
@@ -21,6 +24,7 @@ from samebits.comparison.criteria.runtime import RuntimeCriterion
 from samebits.comparison.criteria.soundness import SoundnessCriterion
 from samebits.comparison.criteria.stored import StoredCriterion
 from samebits.comparison.findings import Checked, Finding, Findings, OtherJob
+from samebits.comparison.formats import read_formats
 from samebits.comparison.preparing import Prepared
 from samebits.comparison.results import Comparison, Pair, SideResult
 from samebits.comparison.sides import RunningSides
@@ -29,6 +33,7 @@ from samebits.execution.testbed import Testbed
 from samebits.models.copying import tensor_digests
 from samebits.recordings.stand_in import Absent
 from samebits.tasks.driving import Batch, Output, Outputs, ToAnswer, ToJudge
+from samebits.tasks.generation import Generation
 from samebits.tasks.plain import NoAnswer
 from samebits.tasks.retrieval import COSINE
 from samebits.tasks.table import Unknown, settled
@@ -55,10 +60,12 @@ class ComparisonLoop:
         self.task, self.samples = prepared.task.answering, 0
         self._findings, self._notes = Findings(), list[str]()
         recordings, holding, model = prepared.recordings, prepared.holding, testbed.model
+        formats = read_formats(testbed)
         self.sides = RunningSides(testbed, recordings, holding, self._findings, listener.ran if listener else None)
         self._first, *others = self.sides.labels
         self._distances = {label: PairStatistics() for label in others}
         self._answers = {label: AnswerStatistics() for label in others}
+        self._noise = {label: NoiseStatistics() for label in others}
         self._accuracy = {label: Accuracy() for label in self.sides.labels}
         self._structures = Structures(lambda call: testbed.check_input(call, holding))
 
@@ -75,7 +82,9 @@ class ComparisonLoop:
             RuntimeCriterion(*shared, model, holding, testbed.seed, self.sides.evidence),
         ]
         if self._has_model:
-            self._criteria.append(SoundnessCriterion(*shared, model))
+            self._criteria.append(SoundnessCriterion(*shared, model, formats.opened))
+            self._criteria.append(GrossCriterion(*shared, model, holding, formats.opened))
+        self._add(formats.findings)
         if recordings:
             first = next(iter(recordings.values())).recording
             self._weights = tensor_digests(model.module) if self._has_model else first.manifest.weights
@@ -134,7 +143,13 @@ class ComparisonLoop:
             if label != self._first and self._first in usable:
                 first, second = self._pair(outputs, self._first, label)
                 self._answers[label].add(task, batch, read(self._first, first), read(label, second), event.again)
+                if self._is_quantised(label) and not (task.any_shape or isinstance(task, Generation)):
+                    self._noise[label].add(first, second, batch.rows(first))
                 self.sides.changed |= self._answers[label].flips.intersection(batch.samples)
+
+    def _is_quantised(self, label: str) -> bool:
+        """Whether either side of that backend's pair is."""
+        return any(self.sides.backends[side].is_quantised for side in (self._first, label))
 
     def judge(self, event: ToJudge) -> None:
         batch, outputs, partial = event.batch, event.outputs, self._partial(event.outputs)
@@ -154,6 +169,8 @@ class ComparisonLoop:
             {label: output.overwritten for label, output in outputs.items()},
             self._gaps(outputs, rows),
             notable,
+            self.task,
+            event.in_full or ToAnswer(batch, outputs),
             event.stage,
         )
         for criterion in self._criteria:
@@ -227,11 +244,19 @@ class ComparisonLoop:
         )
 
     def _pair_result(self, first: SideResult, second: SideResult) -> Pair:
-        distances, answers = self._distances[second.label], self._answers[second.label]
+        distances, answers, noise = (
+            self._distances[second.label],
+            self._answers[second.label],
+            self._noise[second.label],
+        )
+        drop, quantised = (
+            self._accuracy[first.label].drop_to(self._accuracy[second.label]),
+            self._is_quantised(second.label),
+        )
         if any(self._findings.first(OtherJob, side.label) for side in (first, second)):
-            distances, answers = PairStatistics(), AnswerStatistics()
+            distances, answers, noise, drop = PairStatistics(), AnswerStatistics(), NoiseStatistics(), None
         answers.finish(self.task)
-        measures = answers.measures
+        measures, apart = answers.measures, distances.distances
         recorded = {first.label, second.label} & self._prepared.recordings.keys()
         return Pair(
             first,
@@ -239,14 +264,15 @@ class ComparisonLoop:
             distances.identical,
             sorted(answers.flips),
             answers.flip_rate(self.samples),
-            answers.at_risk,
-            distances.distances,
+            None if quantised else answers.at_risk,
+            replace(apart, max_ulps=None, median_ulps=None) if apart and quantised else apart,
             list(answers.margins),
             list(answers.differences),
             next((measure.value for measure in measures if measure.name == COSINE), None),
             Tokens.of(measures, [answers.divergences[sample] for sample in sorted(answers.divergences)]),
             changes(self._circumstances(first), self._circumstances(second)) if recorded else [],
             measures=measures,
+            cost=Cost.of(answers, noise, drop),
         )
 
     def _circumstances(self, side: SideResult) -> Circumstances:
@@ -265,6 +291,8 @@ class ComparisonLoop:
         judged = max(sum(sample < self.samples for sample in side.errors) for side in sides.values())
         if 0 < judged < self.samples:
             which = "those that differed most, the changed ones and a random few"
+            if all(map(self._is_quantised, self._answers)):
+                which = "those that differed most"
             if len(sides) == 1 or not self._has_model:
                 which = "those that were chosen for the recording"
             yield f"The float64 reference ran on {judged:,} of {self.samples:,} samples: {which}."

@@ -1,9 +1,13 @@
 """What `compare` returns."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from samebits.backends.runner import Evidence
+from samebits.comparison.cost import Cost
+from samebits.comparison.gates import Gate, Limits
+from samebits.comparison.intervals import Estimate, Share
 from samebits.results import Measure, Rate, document, plain
 from samebits.tasks.tokens import Tokens
 
@@ -11,6 +15,7 @@ Verdict = Literal["fault", "inconclusive", "quantisation", "rounding", "identica
 WORST_FIRST: tuple[Verdict, ...] = ("fault", "inconclusive", "quantisation", "rounding", "identical")
 FaultKind = Literal["values", "nonfinite", "shape", "dtype", "side effect", "crash", "precision"]
 Question = Literal["runtime", "soundness", "cost"]
+Status = Literal["answered", "failed", "not checkable"]
 QUESTIONS: dict[Question, str] = {
     "runtime": "Does the runtime compute the quantised graph?",
     "soundness": "Is it a sound quantisation of the model?",
@@ -36,9 +41,13 @@ class Cause:
 class Answer:
     """How one of the three questions about a quantised backend came out."""
 
-    status: Literal["answered", "failed", "not checkable"]
+    status: Status
     detail: str
     """What was found, or why nothing could be, as a sentence."""
+
+    @staticmethod
+    def worst(answers: "Iterable[Answer]") -> "Answer":
+        return min(answers, key=lambda answer: ("failed", "not checkable", "answered").index(answer.status))
 
 
 @dataclass(frozen=True)
@@ -81,9 +90,9 @@ class Distances:
     mean_absolute: float
     max_relative: float
     """Relative to the larger of the two values."""
-    max_ulps: float
-    median_ulps: float
-    """Rounded up to a power of two."""
+    max_ulps: float | None
+    median_ulps: float | None
+    """Rounded up to a power of two. Both are None for a quantised pair."""
     differing: float
     """The share of elements that are not equal."""
 
@@ -134,18 +143,53 @@ class Pair:
     max_cosine_distance: float | None = None
     tokens: Tokens | None = None
     changes: list[Change] = field(default_factory=list)
-    max_flip_rate: float = 0.0
-    """The share of changed answers that is allowed."""
+    limits: Limits = field(default_factory=Limits, metadata={"json": False})
     measures: list[Measure] = field(default_factory=list)
     """The figures that this task's users know."""
+    cost: Cost = field(default_factory=Cost)
+    max_flip_rate: float = field(init=False)
+    """The share of changed answers that is allowed."""
+    gates: list[Gate] = field(init=False)
+    """The limits that an interval decides."""
+    questions: dict[Question, Answer] = field(init=False)
+    """For a quantised pair, all three."""
     verdict: Verdict = field(init=False)
 
     def __post_init__(self) -> None:
         """The one place where findings become a verdict."""
         sides = self.first, self.second
         verdict = "identical" if self.same_bits else "quantisation" if self.quantised else "rounding"
-        verdict = "inconclusive" if any(side.doubt for side in sides) else verdict
+        object.__setattr__(self, "max_flip_rate", self.limits.max_flip_rate or 0.0)
+        object.__setattr__(self, "gates", list(self._gates()))
+        object.__setattr__(self, "questions", dict(self._questions()) if self.quantised else {})
+        # One limit that is certainly broken is a finding, whatever the others would show.
+        undecided = self.undecided and not (self.too_many_flips or self.too_much_loss)
+        verdict = "inconclusive" if undecided or any(side.doubt for side in sides) else verdict
         object.__setattr__(self, "verdict", "fault" if any(side.fault for side in sides) else verdict)
+
+    def _gates(self) -> Iterator[Gate]:
+        limits, rate = self.limits, self.flip_rate
+        # No interval could show that a rate is zero, and under rounding the limit is on the samples at hand.
+        flip_limit = (limits.max_flip_rate or None) if self.quantised else None
+        asked: dict[str, tuple[float | None, Estimate | None]] = {
+            "max_flip_rate": (flip_limit, Share(rate.total, rate.count) if rate and flip_limit else None),
+            "max_kl": (limits.max_kl, self.cost.kl),
+            "max_accuracy_drop": (limits.max_accuracy_drop, self.cost.accuracy_drop),
+        }
+        return (Gate.decide(name, limit, estimate) for name, (limit, estimate) in asked.items() if limit is not None)
+
+    def _questions(self) -> Iterator[tuple[Question, Answer]]:
+        sides = self.second, self.first
+        for question in dict.fromkeys(question for side in sides for question in side.questions):
+            yield question, Answer.worst(side.questions[question] for side in sides if question in side.questions)
+        figures = [f"{name} {value}" for name, value in self.cost.figures()]
+        figures = [f"changed answers {self.flip_rate}", *figures] if self.flip_rate else figures
+        if not figures:
+            yield "cost", Answer("not checkable", "No answers or outputs could be set side by side.")
+            return
+        status: Status = "failed" if any(gate.outcome == "failed" for gate in self.gates) else "answered"
+        detail = "; ".join(figures)
+        yield "cost", Answer(status, f"{detail[0].upper()}{detail[1:]}.")
 
     @property
     def quantised(self) -> bool:
@@ -153,12 +197,25 @@ class Pair:
 
     @property
     def too_many_flips(self) -> bool:
+        """A quantised pair with only other limits is held to those: they say what loss the user accepts."""
+        if self.quantised and self.gates and self.limits.max_flip_rate != 0:
+            return any(gate.name == "max_flip_rate" and gate.outcome == "failed" for gate in self.gates)
         answered = self.flip_rate.total if self.flip_rate else 1
         return len(self.flips) / answered > self.max_flip_rate
 
     @property
+    def too_much_loss(self) -> bool:
+        return any(gate.name != "max_flip_rate" and gate.outcome == "failed" for gate in self.gates)
+
+    @property
+    def undecided(self) -> list[Gate]:
+        return [gate for gate in self.gates if gate.outcome == "inconclusive"]
+
+    @property
     def ok(self) -> bool:
-        return self.verdict in ("identical", "rounding", "quantisation") and not self.too_many_flips
+        return self.verdict in ("identical", "rounding", "quantisation") and not (
+            self.too_many_flips or self.too_much_loss
+        )
 
     @property
     def summary(self) -> str:
@@ -167,6 +224,9 @@ class Pair:
         if self.verdict == "fault":
             return "Fault: " + "; ".join(f"{side.label} has {side.fault.message}" for side in sides if side.fault) + "."
         if self.verdict == "inconclusive":
+            if not (self.first.doubt or self.second.doubt):
+                options = " and ".join(gate.option for gate in self.undecided)
+                return f"Inconclusive: no fault was found in {both}, but {options} could not be decided."
             if self.first.doubt == self.second.doubt:
                 return f"Inconclusive: {self.first.doubt}"
             return "Inconclusive: " + " ".join(f"{side.label}: {side.doubt}" for side in sides if side.doubt)
@@ -175,6 +235,8 @@ class Pair:
         changed = f", but {len(self.flips):,} answer{'s' * (len(self.flips) > 1)} changed" if self.flips else ""
         if self.verdict == "quantisation":
             formats = " and ".join(dict.fromkeys(side.format for side in sides if side.format))
+            if self.questions["soundness"].status != "answered":
+                return f"Quantisation: {both} differ as {formats} can, though only gross faults could show{changed}."
             return f"Quantisation: {both} differ as {formats} explains{changed}."
         size = f" (by up to {self.distances.max_absolute:.2g})" if self.distances else ""
         return f"Rounding: {both} differ only as rounding explains{size}{changed}."
@@ -182,19 +244,35 @@ class Pair:
     def __str__(self) -> str:
         lines = [self.summary]
         lines += [str(cause) for side in (self.first, self.second) if side.fault for cause in side.fault.causes]
+        lines += [
+            f"{QUESTIONS[question]} {_word(question, answer)}{answer.detail}"
+            for question, answer in self.questions.items()
+        ]
+        if self.quantised and self.cost.mixing and self.verdict != "fault":
+            lines.append(str(self.cost.mixing))
         if self.flips:
             shown = ", ".join(map(str, self.flips[:10])) + ", ..." * (len(self.flips) > 10)
-            lines.append(f"Changed answers: {self.flip_rate}, at samples {shown}.")
-        if self.flips and self.max_flip_rate:
+            rate = "" if self.quantised else f"{self.flip_rate}, "
+            lines.append(f"Changed answers: {rate}at samples {shown}.")
+        if self.flips and self.max_flip_rate and not self.quantised:
             lines.append(
                 f"That is {'over' if self.too_many_flips else 'within'} the allowed {100 * self.max_flip_rate:g}%."
             )
+        lines += map(str, self.gates)
         if self.changes:
             lines.append(f"What changed: {'; '.join(map(str, self.changes))}.")
         return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
         return document("pair", **plain(self))
+
+
+def _word(question: Question, answer: Answer) -> str:
+    if answer.status == "not checkable":
+        return "Not checkable. "
+    if question == "cost":
+        return "Too much. " if answer.status == "failed" else ""
+    return "No. " if answer.status == "failed" else "Yes. "
 
 
 @dataclass(frozen=True)
@@ -210,9 +288,9 @@ class Comparison:
     """The recorded probes on which the answers differ."""
     probes: Rate | None = None
 
-    def allowing(self, max_flip_rate: float) -> "Comparison":
-        """The same result, in which up to that share of changed answers is no finding."""
-        return replace(self, pairs=[replace(pair, max_flip_rate=max_flip_rate) for pair in self.pairs])
+    def allowing(self, limits: Limits) -> "Comparison":
+        """The same result, held to these limits."""
+        return replace(self, pairs=[replace(pair, limits=limits) for pair in self.pairs])
 
     @property
     def sides(self) -> list[SideResult]:
@@ -242,6 +320,7 @@ class Comparison:
     def findings(self) -> set[str]:
         flips = any(pair.too_many_flips for pair in self.pairs)
         present = {"fault": self.verdict == "fault", "flips": flips, "nan": self.nan_samples, "chimeras": self.chimeras}
+        present["loss"] = any(pair.too_much_loss for pair in self.pairs)
         return {name for name, found in present.items() if found}
 
     @property
@@ -251,6 +330,15 @@ class Comparison:
             return f"Do not rely on {faulty} for this model until the fault is fixed or worked around."
         if self.verdict == "inconclusive":
             return "Nothing is cleared yet: remove the cause above and run the check again."
+        if costly := [pair for pair in self.pairs if pair.quantised and not pair.ok]:
+            if any(pair.gates for pair in costly):
+                return "Keep the layers that do most damage in float: samebits locate ranks them."
+            return (
+                "Say what loss you accept, with --max-flip-rate, --max-kl or --max-accuracy-drop, "
+                "or run samebits locate for the layers to keep in float."
+            )
+        if "loss" in self.findings:
+            return "Raise the precision, since rounding alone costs more than you allow."
         if "flips" in self.findings:
             return (
                 "Validate on the backend that you serve, or raise the precision, since these answers hang on rounding. "
@@ -259,12 +347,12 @@ class Comparison:
         if self.nan_samples:
             return "Find where the model itself makes NaN: the backends only agree on it."
         if self.flips:
-            return "Nothing to fix, as no more answers changed than you allow."
+            return "Nothing to fix, as the changes are within what you allow."
         if self.chimeras:
             return "No answer on your inputs changed. If strangers choose them, validate and serve on one backend."
         if at_risk := max((each.at_risk.count for each in self.pairs if each.at_risk), default=0):
             return f"No answer changed, but {at_risk:,} came close: raise the precision, or run samebits harden."
-        if self.verdict == "identical" or self.probes or self.answer not in ("argmax", "tokens"):
+        if self.verdict in ("identical", "quantisation") or self.probes or self.answer not in ("argmax", "tokens"):
             return "Nothing to fix for inputs like these."
         return "No answer changed. To see whether crafted inputs can split the backends, run samebits search."
 

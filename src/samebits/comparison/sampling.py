@@ -13,6 +13,7 @@ FREE_WORK = 3e10
 """Multiply-adds of reference work that any comparison may spend: a few seconds."""
 SHARE = 0.02
 """And this share of one reference pass over all samples."""
+_FREE_IF_QUANTISED = 1e9
 _RUNS_PER_SAMPLE = 4
 _ALWAYS = 4
 """Samples with a changed answer or a NaN on every side that are judged whatever they cost."""
@@ -45,9 +46,12 @@ class _Trend:
 
 
 class Sampler:
-    def __init__(self, seed: int, pairs: int = 1) -> None:
-        """For one of `pairs` pairs of backends, which share the allowance."""
-        self._pairs = pairs
+    def __init__(self, seed: int, pairs: int = 1, quantised: bool = False) -> None:
+        """For one of `pairs` pairs of backends, which share the allowance.
+
+        A `quantised` pair gets a small one. Its differences and changed answers point to no fault in rounding.
+        """
+        self._pairs, self._quantised = pairs, quantised
         self._random = random.Random(seed)
         self._scores: list[float] = []
         self._seen = self._notable = 0
@@ -71,7 +75,7 @@ class Sampler:
         self._seen += len(scores)
         worst = int(scores.argmax())
         rows = {worst} if not self._scores or scores[worst] > 1.5 * self._scores[-1] else set()
-        for row in notable.nonzero().flatten().tolist()[: max(0, _ALWAYS - self._notable)]:
+        for row in notable.nonzero().flatten().tolist()[: max(0, (not self._quantised) * _ALWAYS - self._notable)]:
             rows.add(row)
             self._notable += 1
         return sorted(rows)
@@ -81,11 +85,12 @@ class Sampler:
         usual = self._scores[(len(self._scores) - 1) // 2] if self._scores else 0.0
         # The few samples judged so far may all be ties that jumped, which must not set the standard.
         unusual = scores > 8 * min(usual, float(scores.median()) or usual)
-        unusual |= scores == torch.inf
+        unusual = torch.zeros_like(unusual) if self._quantised else unusual | (scores == torch.inf)
         ranked = [row for row in (scores + 1e9 * notable).argsort(descending=True).tolist() if row not in done]
         rows = [row for row in ranked if unusual[row]]
         rest = [row for row in ranked if not unusual[row]]
-        allowance = (FREE_WORK + SHARE * self._seen * self._work_per_sample - spent) / self._pairs
+        budget = _FREE_IF_QUANTISED if self._quantised else FREE_WORK + SHARE * self._seen * self._work_per_sample
+        allowance = (budget - spent) / self._pairs
         affordable = int(allowance / max(1.0, _RUNS_PER_SAMPLE * self._work_per_sample)) - len(rows)
         if any(trend.is_aligned for trend in self._trends.values()):
             affordable = max(affordable, _FOR_A_TREND - len(self._scores) - len(rows))

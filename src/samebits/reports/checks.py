@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from samebits.chimeras.results import Search
-from samebits.comparison.results import Comparison
+from samebits.comparison.gates import Gate
+from samebits.comparison.results import QUESTIONS, Comparison
 from samebits.errors import printable
 from samebits.reports.failing import FailOn, failing, unmade
 from samebits.workflows.audit_results import Audit
@@ -14,8 +15,9 @@ Checked = Comparison | Search | Audit
 Outcome = Literal["passed", "noted", "failed", "unknown", "skipped"]
 """`noted` is a finding that the run was not asked to fail on."""
 RULES = {
-    "fault": "A backend is further from the float64 reference than rounding explains, or crashes.",
+    "fault": "A backend is further from the float64 reference than rounding or its format explains, or crashes.",
     "flips": "Answers on the given inputs change between backends.",
+    "loss": "A backend's KL divergence or drop in accuracy is over its limit.",
     "nan": "Every backend gives NaN from finite inputs.",
     "chimeras": "Crafted, valid inputs get another answer from each backend.",
     "suspicious": "The weights seem shaped to exploit the difference between backends.",
@@ -81,14 +83,23 @@ def _of_search(result: Search) -> Check:
     return _made(result.verdict or "chimeras", subject, bool(result.findings), result.summary)
 
 
+def _of_gate(gate: Gate, subject: str) -> Check:
+    rule, subject = ("flips", subject) if gate.name == "max_flip_rate" else ("loss", f"{gate.option} on {subject}")
+    return Check(rule, subject, "unknown" if gate.outcome == "inconclusive" else gate.outcome, str(gate))
+
+
 def _of_comparison(result: Comparison) -> Iterator[Check]:
     for pair in result.pairs:
         subject = f"{pair.first.label} and {pair.second.label}"
-        if pair.verdict == "inconclusive":
+        if pair.verdict == "inconclusive" and (pair.first.doubt or pair.second.doubt):
             yield Check("inconclusive", subject, "unknown", str(pair))
             continue
         yield _made("fault", subject, pair.verdict == "fault", str(pair))
-        if pair.flip_rate:
+        for question, answer in pair.questions.items():
+            if answer.status == "not checkable":
+                yield Check("skipped", f"{question} of {subject}", "skipped", f"{QUESTIONS[question]} {answer.detail}")
+        yield from (_of_gate(gate, subject) for gate in pair.gates)
+        if pair.flip_rate and all(gate.name != "max_flip_rate" for gate in pair.gates):
             yield _made("flips", subject, pair.too_many_flips, f"Changed answers between {subject}: {pair.flip_rate}.")
     if result.nan_samples:
         yield _made("nan", "every backend", True, f"NaN from finite inputs on {len(result.nan_samples):,} samples.")

@@ -30,9 +30,10 @@ def named_findings(fail_on: FailOn) -> set[str]:
 
 
 def failing(result: Reported | Record, fail_on: FailOn) -> set[str]:
-    if fail_on is not None:
-        return named_findings(fail_on)
-    return set(FINDINGS if isinstance(result, Search | Hardening) else FAIL_ON)
+    """To set a limit on the loss is to ask for that finding, so only `none` silences it."""
+    own = FINDINGS if isinstance(result, Search | Hardening) else FAIL_ON
+    names = set(own) if fail_on is None else named_findings(fail_on)
+    return names | {"loss"} if names else names
 
 
 def unmade(result: Reported | Record, fail_on: FailOn) -> dict[str, str]:
@@ -57,6 +58,8 @@ def exit_code(result: Reported | Record, fail_on: FailOn = None) -> int:
         return 2
     if found:
         return 1
+    if any(pair.undecided for pair in _pairs(result)):
+        return 2
     return 2 if unmade(result, fail_on) or (isinstance(result, Location) and result.unanswered) else 0
 
 

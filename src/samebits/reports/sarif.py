@@ -24,6 +24,10 @@ _EXPLANATIONS = {
         "For more samples than --max-flip-rate allows, the class, token or other answer depends on the backend.",
         "Remove any fault first. Otherwise run samebits harden to measure the fixes, or set --max-flip-rate.",
     ),
+    "loss": (
+        "The whole 95% interval of the loss lies above --max-kl or --max-accuracy-drop.",
+        "For a quantised model, run samebits locate for the layers to keep in float. Otherwise raise the precision.",
+    ),
     "nan": (
         "Inputs that hold only finite numbers give NaN on all backends, so those outputs cannot be compared.",
         "Run the model on the samples that the report lists, and check its weights and its preprocessing.",

@@ -9,8 +9,12 @@ from samebits.detection.results import Scan
 from samebits.diagnosis.results import Location, module_title
 from samebits.results import Rate
 from samebits.studies.chimera_study import Study
+from samebits.tasks.retrieval import COSINE
+from samebits.tasks.tokens import KL, SAME_TOKEN
 from samebits.workflows.hardening.results import Hardening
 from samebits.workflows.sweeping import Sweep
+
+_AMONG_THE_COSTS = ((KL, "mean"), (SAME_TOKEN, "share"), (COSINE, "mean"))
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,11 @@ def _share(rate: Rate | None) -> str:
     return f"{rate.share:.1%} ({_count(rate)})" if rate else ""
 
 
+def tone(pair: Pair) -> str:
+    """The verdict whose colour a pair gets. Changed answers and a broken limit are a warning."""
+    return "inconclusive" if pair.verdict != "fault" and (pair.flips or not pair.ok) else pair.verdict
+
+
 def sides(result: Comparison, details: bool) -> Table:
     cells: dict[str, Callable[[SideResult], str]] = {
         "ran with": lambda side: side.evidence.library if side.evidence else "",
@@ -58,11 +67,16 @@ def pairs(result: Comparison) -> Table:
         found = {}
         if apart := pair.distances:
             found["absolute difference"] = f"at most {apart.max_absolute:.2g}, mean {apart.mean_absolute:.2g}"
+        if apart and not pair.quantised:
             found["relative difference"] = f"at most {apart.max_relative:.2g}"
             found["ULP"] = f"at most {apart.max_ulps:,.0f}, median up to {apart.median_ulps:,.0f}"
         found[f"changed answers ({result.answer or 'a count or an order'})"] = str(pair.flip_rate or "")
         found["at risk (close to a tie)"] = _share(pair.at_risk)
+        if pair.quantised:
+            found |= pair.cost.figures()
         for measure in pair.measures:
+            if pair.quantised and (measure.name, measure.kind) in _AMONG_THE_COSTS:
+                continue
             found[measure.name] = ", ".join(filter(None, [found.get(measure.name), str(measure)]))
         return found
 

@@ -57,7 +57,7 @@ class Terminal:
     def comparison(self, result: Comparison) -> None:
         for pair in result.pairs:
             verdict, *rest = str(pair).split("\n")
-            self.line(verdict, _STYLES["inconclusive" if pair.flips and pair.verdict != "fault" else pair.verdict])
+            self.line(verdict, _STYLES[tables.tone(pair)])
             self.lines(rest)
         self.table(tables.sides(result, details=False))
         self.table(tables.pairs(result))
@@ -128,6 +128,7 @@ class Terminal:
 
     def record(self, result: Record) -> None:
         self.line(result.summary, _STYLES[result.verdict])
+        self.lines(map(str, result.causes))
         self.lines(result.notes)
 
     def backends(self, backends: Sequence[Availability]) -> None:

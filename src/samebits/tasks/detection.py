@@ -15,6 +15,7 @@ from samebits.tasks.task import Agreement, Task, finite_number, named
 
 SAME_OBJECT = 0.5
 """The IoU from which two boxes of one class are the same detection, as in PASCAL VOC."""
+_GROUPS = 7
 _QUERY_THRESHOLD = 0.5
 _BOXES, _SCORES, _CLASSES = ("boxes", "bboxes"), ("scores",), ("labels", "classes")
 
@@ -56,6 +57,14 @@ class Detection(Task):
         default = -torch.inf if named(outputs, "pred_boxes") is None else _QUERY_THRESHOLD
         threshold = default if self.threshold is None else self.threshold
         return {str(place): boxes[~(boxes[:, 4] <= threshold)] for place, boxes in enumerate(images)}
+
+    def signals(self, outputs: trees.Leaves) -> trees.Leaves:
+        """For each image and group of classes, the sums of its boxes' corners, weighted by their squared scores."""
+        sums = []
+        for boxes in detections(outputs, self.sigmoid):
+            weighted = torch.cat([boxes[:, :4], boxes.new_ones(len(boxes), 1)], 1) * boxes[:, 4:5].square()
+            sums.append(boxes.new_zeros(_GROUPS, 5).index_add_(0, boxes[:, 5].long() % _GROUPS, weighted))
+        return {"boxes": torch.stack(sums)} if sums else {}
 
     def compare(self, first: trees.Leaves, second: trees.Leaves, batch: Batch) -> Agreement:
         changed, measures = [], list[Measure]()

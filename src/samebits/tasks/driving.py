@@ -78,6 +78,8 @@ class ToJudge:
     outputs: Outputs
     stage: str = ""
     """Names a later pass over samples that were seen before, which runs other kernels."""
+    in_full: ToAnswer | None = None
+    """The call and outputs before they were narrowed down for the reference, if they were."""
 
 
 Progress = Iterator[ToAnswer | ToJudge | str]

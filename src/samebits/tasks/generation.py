@@ -136,7 +136,7 @@ def _to_judge(scoring: Batch, outputs: Outputs, generator: torch.Generator, stag
         return {"": leaves[""].gather(2, columns)} if leaves[""].shape == first.shape else leaves
 
     kept = {label: output.map(narrowed) for label, output in outputs.items()}
-    yield ToJudge(scoring.with_arguments(columns=columns), kept, stage)
+    yield ToJudge(scoring.with_arguments(columns=columns), kept, stage, ToAnswer(scoring, outputs))
 
 
 def _divergence(batch: Batch, row: int, how: str, step: int, margin: float | None, *texts: Tensor) -> Divergence:

@@ -18,6 +18,7 @@ from samebits.tasks.encoding import Embed
 from samebits.tasks.task import Agreement, Task, scores
 
 COSINE = "cosine distance"
+NEW_INDEX, OLD_INDEX = (f"new queries with another neighbour on {index} index" for index in ("a new", "the old"))
 _FEWEST = 3
 """With fewer samples, each has only one possible neighbour."""
 _QUERIES_AT_ONCE = 256
@@ -52,15 +53,19 @@ class Retrieval(Task):
     def compare(self, first: trees.Leaves, second: trees.Leaves, batch: Batch) -> Agreement:
         old, new = first[""], second[""]
         # For unit vectors this equals 1 - cosine, without the cancellation.
-        measures = [Measure(COSINE, "largest", float((old - new).square().sum(1).max()) / 2)]
+        distances = (old - new).square().sum(1) / 2
+        measures = [
+            Measure(COSINE, "largest", float(distances.max())),
+            Measure(COSINE, "mean", float(distances.mean()), len(old)),
+        ]
         if len(old) < _FEWEST:
             return Agreement(None, measures)
         expected = _nearest(old, old)
-        searches: Sequence[tuple[str, Tensor]] = (("on a new index", new), ("on the old index", old))
+        searches: Sequence[tuple[str, Tensor]] = ((NEW_INDEX, new), (OLD_INDEX, old))
         changed = torch.zeros(len(old), dtype=torch.bool)
         for name, index in searches:
             moved = (expected if torch.equal(old, new) else _nearest(new, index)) != expected
-            measures.append(Measure.share(f"new queries with another neighbour {name}", int(moved.sum()), len(moved)))
+            measures.append(Measure.share(name, int(moved.sum()), len(moved)))
             changed |= moved
         return Agreement(changed, measures)
 

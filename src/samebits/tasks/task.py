@@ -104,6 +104,10 @@ class Task:
         """The part of the outputs that the methods below take. `structure` gives them as the model returns them."""
         return outputs
 
+    def signals(self, outputs: trees.Leaves) -> trees.Leaves:
+        """The outputs in a form whose elements keep their places when the values move, as a sorted list's do not."""
+        return outputs
+
     def answers(self, outputs: trees.Leaves) -> Tensor:
         """Samples first. Two backends agree on a sample where its entries are equal."""
         raise NotImplementedError

@@ -10,6 +10,7 @@ from samebits.results import Measure
 
 TOP_K = 5
 KL, SAME_TOP, DECODED = "KL divergence", f"steps with the same top {TOP_K}", "decoded texts that differ"
+SAME_TOKEN = "steps with the same top token"
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def compare_steps(first: Tensor, second: Tensor) -> tuple[Tensor, list[Measure]]
     return best[0].values[:, 0] - best[0].values[:, 1], [
         Measure(KL, "largest", float(divergence.max())),
         Measure(KL, "mean", float(divergence.mean()), len(first)),
+        Measure.share(SAME_TOKEN, int((first.argmax(1) == second.argmax(1)).sum()), len(first)),
         Measure.share(SAME_TOP, same_top, len(first)),
     ]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samebits.chimeras.results import Chimera, Search
-from samebits.comparison.results import Comparison, Verdict
+from samebits.comparison.results import Cause, Comparison, Verdict
 from samebits.detection.results import Scan
 from samebits.diagnosis.results import Location
 from samebits.results import document
@@ -33,6 +33,10 @@ class Audit:
     @property
     def flips(self) -> list[int]:
         return self.comparison.flips
+
+    @property
+    def causes(self) -> list[Cause]:
+        return self.comparison.causes
 
     @property
     def chimeras(self) -> list[Chimera]:
@@ -81,6 +85,7 @@ class Audit:
             "audit",
             verdict=self.verdict,
             flips=self.flips,
+            causes=self.causes,
             chimeras=self.chimeras,
             comparison=self.comparison.to_dict(),
             module=self.module,

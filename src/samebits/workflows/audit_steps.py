@@ -52,7 +52,7 @@ class Steps:
     def locate(self, source: Inputs) -> Location | None:
         """None if there is nothing to locate."""
         testbed, comparison = self.testbed, self.comparison
-        if comparison.verdict == "inconclusive" or not comparison.findings & {"fault", "flips"}:
+        if comparison.verdict == "inconclusive" or not comparison.findings & {"fault", "flips", "loss"}:
             return None
         # A search that is still to come keeps its half.
         with self.budget.share(1 / 2 if self._sound_pairs else 1) as seconds:
@@ -94,6 +94,9 @@ class Steps:
 
     def _search_pair(self, two: Testbed, pair: Pair, plan: Plan, samples: int, seconds: float) -> Search | None:
         what = f"the search on {pair.second.label}"
+        if pair.verdict == "quantisation":
+            self.skipped.append(f"{what}, as ordinary inputs split a quantised model from its source.")
+            return None
         if not _is_sound(pair):
             self.skipped.append(f"{what}, which tells nothing until the verdict above is dealt with.")
             return None

@@ -6,7 +6,8 @@ from samebits import defaults
 from samebits.backends.backend import BackendLike
 from samebits.chimeras.plan import Plan
 from samebits.chimeras.searching import as_searched
-from samebits.comparison.comparing import DEFAULT_BACKENDS, check_flip_rate, compare_inputs
+from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs
+from samebits.comparison.gates import Limits
 from samebits.comparison.results import Comparison
 from samebits.diagnosis.choosing import Inputs
 from samebits.execution.starting import open_testbed
@@ -29,7 +30,9 @@ def audit(
     seed: int = 0,
     new_tokens: int = defaults.NEW_TOKENS,
     decode: int | str = defaults.DECODE,
-    max_flip_rate: float = 0.0,
+    max_flip_rate: float | None = None,
+    max_kl: float | None = None,
+    max_accuracy_drop: float | None = None,
     budget: float = defaults.BUDGET,
     search_samples: int = defaults.SEARCH_SAMPLES,
     isolate: bool = False,
@@ -41,11 +44,11 @@ def audit(
     The search needs a path, prompts or one tensor of samples, which it reads as `search` does.
     """
     check_limit(limit)
-    check_flip_rate(max_flip_rate)
+    limits = Limits(max_flip_rate, max_kl, max_accuracy_drop)
     task, decoding = parse_task(answer), Decoding(new_tokens, decode)
     with open_testbed(model, on, seed=seed, isolate=isolate, timeout=timeout) as testbed:
         source = Inputs(testbed, as_searched(inputs, testbed.model, limit), limit)
-        comparison = compare_inputs(testbed, source.given, limit, task, decoding).allowing(max_flip_rate)
+        comparison = compare_inputs(testbed, source.given, limit, task, decoding).allowing(limits)
         if on_verdict is not None:
             on_verdict(comparison)
         steps, plan = Steps(testbed, comparison, inputs, Budget(budget)), Plan(answer=answer, seed=abs(seed), pockets=2)

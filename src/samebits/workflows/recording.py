@@ -16,7 +16,7 @@ from samebits.chimeras.probing import BoundaryTarget
 from samebits.chimeras.searching import as_searched, open_samples, search_testbed
 from samebits.comparison.comparing import compared
 from samebits.comparison.preparing import prepare, recording_at
-from samebits.comparison.results import SideResult
+from samebits.comparison.results import Cause, SideResult
 from samebits.errors import CannotRun, UsageError
 from samebits.execution.starting import open_testbed
 from samebits.execution.testbed import Testbed, check_limit
@@ -50,6 +50,10 @@ class Record:
         return "fault" if self.side.fault else "inconclusive" if self.side.doubt else cleared
 
     @property
+    def causes(self) -> list[Cause]:
+        return list(self.side.fault.causes) if self.side.fault else []
+
+    @property
     def findings(self) -> set[str]:
         return {name for name, found in {"fault": self.side.fault, "nan": self.nan_samples}.items() if found}
 
@@ -59,7 +63,9 @@ class Record:
         saved = f"Recorded {self.samples:,} samples{probes} on {side.label} in {self.file}."
         if side.fault:
             return f"Fault: {side.label} has {side.fault.message}. {saved}"
-        cleared = f"It errs as {side.format} explains." if side.format else "It is within rounding of float64."
+        cleared = "It is within rounding of float64."
+        if soundness := side.questions.get("soundness"):
+            cleared = f"It runs in {side.format}. {soundness.detail}"
         return f"Inconclusive: {side.doubt} {saved}" if side.doubt else f"{saved} {cleared}"
 
     @property
@@ -69,10 +75,17 @@ class Record:
         return f"Compare with it anywhere: --on recorded:file={self.file}"
 
     def __str__(self) -> str:
-        return "\n".join([self.summary, *self.notes, f"Next: {self.next_step}"])
+        return "\n".join([self.summary, *map(str, self.causes), *self.notes, f"Next: {self.next_step}"])
 
     def to_dict(self) -> dict[str, Any]:
-        return document("record", **plain(self), verdict=self.verdict, summary=self.summary, next_step=self.next_step)
+        return document(
+            "record",
+            **plain(self),
+            verdict=self.verdict,
+            causes=self.causes,
+            summary=self.summary,
+            next_step=self.next_step,
+        )
 
 
 def record(

@@ -45,8 +45,9 @@ class Sweep:
         if unsound := [each.name for each in self.conditions if each.pair.verdict in ("fault", "inconclusive")]:
             return f"Do not serve with {' or '.join(unsound)} until the cause above is removed."
         if changing := [each.name for each in self.conditions if each.pair.flips]:
+            cause = "quantisation" if self.verdict == "quantisation" else "rounding"
             return (
-                f"Answers change with {', '.join(changing)}, by rounding alone: validate under the conditions that "
+                f"Answers change with {', '.join(changing)}, by {cause} alone: validate under the conditions that "
                 "you serve, or raise the precision."
             )
         return "No condition changed an answer on these samples; those at the top are the likeliest to on others."

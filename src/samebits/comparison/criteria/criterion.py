@@ -8,7 +8,8 @@ from torch import Tensor
 from samebits.backends.backend import Backend
 from samebits.comparison.criteria.observed import Seen
 from samebits.comparison.findings import Finding, Findings
-from samebits.tasks.driving import Batch
+from samebits.tasks.driving import Batch, ToAnswer
+from samebits.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Case:
     """How far apart a pair is on each sample, or on the whole call if the outputs have no sample axis."""
     notable: Tensor
     """The samples with a changed answer, a NaN or an infinity, where backends may be wrong together."""
+    task: Task
+    in_full: ToAnswer
+    """As the backends gave it. A language model's `batch` and `seen` have only some of the vocabulary."""
     stage: str = ""
 
 

@@ -79,7 +79,10 @@ class RoundingCriterion(Criterion):
         gaps = case.gaps or {("", ""): torch.zeros(len(notable), dtype=torch.float64)}
         if not self._splittable or any(seen.effects for seen in case.seen.values()):
             gaps, notable = _as_one(gaps), notable.any(0, keepdim=True)
-        samplers = {pair: self._samplers.setdefault(pair, Sampler(self._seed, len(gaps))) for pair in gaps}
+        for pair in gaps.keys() - self._samplers.keys():
+            quantised = any(self.backends[label].is_quantised for label in pair if label)
+            self._samplers[pair] = Sampler(self._seed, len(gaps), quantised)
+        samplers = self._samplers
         for pair, gap in case.gaps.items():
             self._differing.update(pair if gap.any() else ())
             if min(self.judge_of(label, call).reference.working.itemsize for label in pair) <= 2:

@@ -11,7 +11,7 @@ from samebits.comparison.results import Cause, Fault
 from samebits.errors import CannotRun, brief
 from samebits.inputs.call import Call
 from samebits.models.model import Model
-from samebits.quantisation.readers import open_quantised
+from samebits.quantisation.model import QuantisedModel
 from samebits.quantisation.soundness import Soundness, judge_soundness
 
 _SAMPLES = 4
@@ -22,20 +22,18 @@ _MOST_RANGES = 3
 
 
 class SoundnessCriterion(Criterion):
-    def __init__(self, backends: Mapping[str, Backend], findings: Findings, model: Model) -> None:
+    def __init__(
+        self, backends: Mapping[str, Backend], findings: Findings, model: Model, opened: Mapping[str, QuantisedModel]
+    ) -> None:
         super().__init__(backends, findings)
         self._model = model
-        self._waiting = [
-            label for label, backend in backends.items() if backend.is_quantised and not backend.options.get("is_model")
-        ]
+        self._waiting = dict(opened)
 
     def judge(self, case: Case) -> Iterator[Finding]:
         for label in [label for label in self._waiting if label in case.seen]:
-            self._waiting.remove(label)
-            call = _few(case.batch.call)
+            quantised, call = self._waiting.pop(label), _few(case.batch.call)
             try:
-                if quantised := open_quantised(self.backends[label], self._model):
-                    yield _finding(label, judge_soundness(quantised, self._model, call), call.samples)
+                yield _finding(label, judge_soundness(quantised, self._model, call), call.samples)
             except Exception as error:
                 reason = str(error) if isinstance(error, CannotRun) else brief(error)
                 yield Doubt(label, f"its layers could not be checked, as {reason.rstrip('.')}.", "soundness")
