@@ -11,9 +11,7 @@ from samebits.backends.runner import Evidence, Runner
 from samebits.errors import CannotRun, UsageError
 from samebits.inputs.call import Call
 from samebits.models.copying import private_copy
-from samebits.models.hf import is_checkpoint
 from samebits.models.loading import load_served
-from samebits.models.model import main_dtype
 from samebits.models.quantised_settings import RefusedQuantiser
 
 
@@ -55,9 +53,6 @@ class Served(Runner):
         self._target = private_copy(target) if isinstance(target, nn.Module) else target
         super().__init__(self._target if isinstance(target, nn.Module) else nn.Module(), options, dtype)
         self._calls = 0
-        # A checkpoint has no code of the user's that would cast its inputs.
-        is_saved = isinstance(options["call"], str) and is_checkpoint(options["call"])
-        self._input_dtype = main_dtype(self.module) if is_saved else None
 
     @classmethod
     def missing(cls, options: Options) -> str | None:
@@ -73,7 +68,6 @@ class Served(Runner):
 
     def forward(self, call: Call) -> Any:
         self._calls += 1
-        call = call.to(self._input_dtype, None)
         with ambient.setting(torch.get_num_threads, torch.set_num_threads, self.options.get("threads")):
             return self._target(*call.args, **call.kwargs)
 

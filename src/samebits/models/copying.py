@@ -140,6 +140,19 @@ def _kept_in_float32(module: nn.Module, dtype: torch.dtype | None) -> dict[str, 
     return kept
 
 
+def casting_inputs(module: nn.Module, dtype: torch.dtype | None) -> nn.Module:
+    """Make the module, and its later copies, cast the floating-point tensors that it is given."""
+
+    def cast(value: Any) -> Any:
+        return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+    def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return tuple(map(cast, args)), {key: cast(value) for key, value in kwargs.items()}
+
+    module.register_forward_pre_hook(before, with_kwargs=True)
+    return module
+
+
 def weights_digest(module: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):

@@ -13,7 +13,7 @@ from samebits import ambient, progress
 from samebits.errors import SamebitsError, UsageError, brief
 from samebits.inputs.sample import InputSpec
 from samebits.models import hf, hub
-from samebits.models.copying import Function
+from samebits.models.copying import Function, casting_inputs
 from samebits.models.exported_program import is_program, load_program
 from samebits.models.importing import import_object
 from samebits.models.model import Model
@@ -42,7 +42,9 @@ def load_model(model: ModelLike, tokenizer: Any = None) -> Model:
 def load_served(spec: str) -> Any:
     """What `python:call=` names: a Python object, or the module of a Hugging Face checkpoint."""
     if hf.is_checkpoint(spec):
-        return _loaded(spec, partial(hf.load_hf, served=True)).module
+        served = _loaded(spec, partial(hf.load_hf, served=True))
+        # It may have been saved in another precision than the model.
+        return casting_inputs(served.module, served.dtype)
     with ambient.seeded(0):
         return built(import_object(spec))
 

@@ -10,6 +10,7 @@ from samebits.quantisation.layers import QuantisedLayer
 
 _ROUNDING = 2.0**-9
 """The least error that is put down to rounding, relative to the output. It has room for TF32."""
+_ROWS = 64
 
 
 def as_stored(source: nn.Module, weight: Tensor) -> Tensor:
@@ -26,19 +27,33 @@ def float_layer(source: Any, weight: Tensor, bias: Tensor | None) -> Any:
 
 
 @torch.no_grad()
-def excess(layer: QuantisedLayer, source: nn.Module, x: Tensor, output: Tensor) -> float:
-    """How far `output` lies from what the layer's weights give for `x`, where 1 is the most that rounding explains."""
-    defined = float_layer(source, layer.weight, layer.bias)
+def deviation(layer: QuantisedLayer, source: nn.Module, x: Tensor, output: Tensor) -> tuple[float, float]:
+    """How far `output` is from what the layer's weights give for `x`, and how far rounding may take it.
+
+    Both are relative to its size. They are 0 for an input that is not finite, which is another layer's doing.
+    """
     precision = max(torch.finfo(tensor.dtype).eps for tensor in (x, output) if tensor.is_floating_point())
-    x, output = x.cpu().float() if x.is_floating_point() else x.cpu(), output.cpu().float()
+    x = x.cpu().float() if x.is_floating_point() else x.cpu()
+    if not (x.numel() and x.isfinite().all()):
+        return 0.0, 0.0
     x = x if layer.input_scale is None else x * layer.input_scale
     rounded = x if layer.input is None else layer.input(x)
-    expected, unbiased = defined(rounded), float_layer(source, layer.weight, None)
-    allowed = max(4 * precision, _ROUNDING) * (expected.norm() + unbiased(rounded).norm())
+    x, rounded, output = (_some(values, layer) for values in (x, rounded, output))
+    unbiased = float_layer(source, layer.weight, None)
+    products = unbiased(rounded)
+    expected = products if layer.bias is None else products + layer.bias.view(-1, *[1] * (layer.weight.ndim - 2))
+    size = (expected.norm() + products.norm()).clamp(min=1e-30) / 2
+    allowed = 2 * max(4 * precision, _ROUNDING) * size
     if layer.input is not None:
         # A value between two levels may go either way. What a static range cuts off is no such matter.
-        error = (
-            (x - rounded) if layer.input.scale is None else (x - rounded).clamp(-layer.input.scale, layer.input.scale)
-        )
-        allowed += 3 * unbiased(error).norm()
-    return float(((output - expected).norm() / allowed.clamp(min=torch.finfo().tiny)).nan_to_num(torch.inf))
+        reach = torch.inf if layer.input.scale is None or layer.input.float8 else float(layer.input.scale)
+        allowed += 3 * unbiased((x - rounded).clamp(-reach, reach)).norm()
+    return float((output.cpu().float() - expected).norm() / size), float(allowed / size)
+
+
+def _some(values: Tensor, layer: QuantisedLayer) -> Tensor:
+    """The same few rows, or images, of a layer's input or output."""
+    if layer.kind == "convolution":
+        return values[:2] if values.ndim == layer.weight.ndim else values
+    rows = values.reshape(-1, values.shape[-1]) if values.is_floating_point() else values.flatten()
+    return rows[:: max(1, len(rows) // _ROWS) | 1]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from samebits.quantisation.layers import Format, Kind, QuantisedLayer, Quantiser, float8_steps
-from samebits.quantisation.module_layers import as_stored, excess, float_layer
+from samebits.quantisation.module_layers import as_stored, deviation, float_layer
 from samebits.quantisation.module_libraries import kind_of, plain
 
 Run = Callable[[Tensor], Tensor]
@@ -63,7 +63,8 @@ def probe_layer(name: str, part: nn.Module, source: Any, format: Format, dtype: 
         layer = replace(layer, weight=found * height / best(torch.tensor([[height, 0.0]]))[0, 0], input=best)
     if bias is not None and static and static.scale is not None:
         layer = replace(layer, bias_step=static.scale * layer.step.max())
-    return layer if excess(layer, source, x, given) <= 1 else None
+    off, allowed = deviation(layer, source, x, given)
+    return layer if off <= allowed else None
 
 
 def _impulses(source: Any, kind: Kind, weight: Tensor) -> Tensor:
