@@ -1,6 +1,6 @@
 """A served PyTorch module whose layers a library, or its author, has quantised."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,17 @@ from samebits import ambient
 from samebits.backends.backend import Backend
 from samebits.backends.served import Served, served_object
 from samebits.errors import CannotRun, printable
-from samebits.models.copying import inference_view, private_copy
+from samebits.models.copying import casting_inputs, inference_view, private_copy
 from samebits.models.model import Model, main_device, main_dtype
 from samebits.models.quantised_parts import quantised_parts, quantiser_of
+from samebits.quantisation.flaws import Flaw
 from samebits.quantisation.layers import Format, QuantisedLayer
 from samebits.quantisation.matching import Match
 from samebits.quantisation.model import QuantisedModel
-from samebits.quantisation.module_layers import float_layer
-from samebits.quantisation.module_libraries import LIBRARIES, UnknownFormat, UnknownWidth, kind_of
+from samebits.quantisation.module_layers import as_stored, float_layer
+from samebits.quantisation.module_libraries import LIBRARIES, UnknownFormat, UnknownWidth, kind_of, plain
 from samebits.quantisation.module_probing import probe_layer
+from samebits.quantisation.rescaling import find_rescaling
 
 
 @dataclass(eq=False)
@@ -46,7 +48,11 @@ class QuantisedModule(QuantisedModel):
         root, sources = _common_root(served, inference_view(model.module))
         opened = cls(backend, served, root, sources)
         opened._read(backend.format)
-        return opened if opened.layers else None
+        if not opened.layers:
+            return None
+        opened.flaws = opened._changed_outside(model)
+        opened.precision = next(iter(opened.probed.values()), None) or main_dtype(served) or torch.float32
+        return opened
 
     @property
     def parts(self) -> dict[str, nn.Module]:
@@ -81,7 +87,7 @@ class QuantisedModule(QuantisedModel):
         source: Any = self.sources[name]
         if type(part) is not type(source) or part._forward_pre_hooks or part._forward_hooks or "forward" in vars(part):
             return False
-        return bool(known) or (type(part.weight) is type(source.weight) and same_values(part.weight, source.weight))
+        return bool(known) or (type(part.weight) is type(source.weight) and _is_cast(part.weight, source.weight))
 
     def _probe(self, name: str, part: nn.Module, format: Format) -> None:
         source: Any = self.sources[name]
@@ -98,17 +104,31 @@ class QuantisedModule(QuantisedModel):
                 return
         self.unread.append(name)
 
-    def altered(self) -> Iterator[str]:
-        """The names of the tensors outside its quantised layers that are not the model's."""
-        quantised = {layer.name for layer in self.layers} | set(self.unread)
-        parts = self.parts
-        skipped = {inner for name in quantised & parts.keys() for inner in parts[name].modules()}
+    def changed_weights(self, module: nn.Module) -> list[str]:
+        parts, changed = self.parts, []
+        quantised = (parts[name] for name in (*(layer.name for layer in self.layers), *self.unread) if name in parts)
+        skipped = {inner for part in quantised for inner in part.modules()}
         for name, part in parts.items():
             if part not in skipped and name in self.sources:
-                theirs = _own_tensors(self.sources[name])
-                for key, tensor in _own_tensors(part).items():
-                    if key in theirs and not same_values(tensor, theirs[key]):
-                        yield f"{name}.{key}".lstrip(".")
+                own = _own_tensors(self.sources[name])
+                shared = ((key, tensor) for key, tensor in _own_tensors(part).items() if key in own)
+                changed += [f"{name}.{key}".lstrip(".") for key, tensor in shared if not _is_cast(tensor, own[key])]
+        return changed
+
+    def _changed_outside(self, model: Model) -> list[Flaw]:
+        """SmoothQuant and AWQ change norms on purpose. If a layer has such factors, the outputs must tell."""
+        if not (changed := self.changed_weights(model.module)) or any(map(self._has_input_factors, self.layers)):
+            return []
+        fix = "Quantise this model again, as the module was made from other weights or changed afterwards."
+        return [Flaw("weights", name, "it is not quantised, and differs from the model's", fix) for name in changed]
+
+    def _has_input_factors(self, layer: QuantisedLayer) -> bool:
+        source: Any = self.sources.get(layer.name)
+        if source is None or layer.kind == "embedding" or kind_of(source) is None:
+            return False
+        weight = as_stored(source, plain(source.weight))
+        factors = find_rescaling(layer, weight, 0) if weight.shape == layer.weight.shape else None
+        return factors is not None and bool(factors.inputs.std() > 0.02)
 
     def recipe(self, names: Sequence[str]) -> str:
         parts, quantised = self.parts, {layer.name for layer in self.layers}
@@ -121,34 +141,40 @@ class QuantisedModule(QuantisedModel):
         return library.recipe([*names, *already], [kind.__name__ for kind in classes])
 
     def with_float(self, matches: Sequence[Match], folder: Path) -> Backend:
+        return self._serving(self._restored(matches, None))
+
+    def unquantised(self, matches: Sequence[Match], module: nn.Module, folder: Path) -> tuple[Backend, float | None]:
+        """In float32 where the libraries' layers allow, as half precision's noise would hide a mistake."""
+        if self.precision == torch.float32 or self.probed:
+            return self.with_float(matches, folder), 0.0
+        return self._serving(casting_inputs(self._restored(matches, torch.float32), torch.float32)), 0.0
+
+    def _serving(self, module: nn.Module) -> Backend:
+        return replace(self.backend, options=self.backend.options | {"call": module})
+
+    def _restored(self, matches: Sequence[Match], dtype: torch.dtype | None) -> nn.Module:
+        """A copy with the model's own kind of layer in these places, all of it in `dtype` if one is given."""
         holder = nn.ModuleList([private_copy(self.served, share=True)])
         root, replacements = holder[0].get_submodule(self.root), {}
         for match in matches:
-            part, scale = root.get_submodule(match.layer.name), match.layer.input_scale
-            layer = float_layer(
-                self.sources[match.layer.name], match.weight * (1 if scale is None else scale), match.bias
-            )
-            replacements[part] = layer.to(main_device(self.served), self._dtype(match.layer.name))
+            name, scale = match.layer.name, match.layer.input_scale
+            layer = float_layer(self.sources[name], match.weight if scale is None else match.weight * scale, match.bias)
+            computes_in = dtype or self.probed.get(name, self.precision)
+            replacements[root.get_submodule(name)] = layer.to(main_device(self.served), computes_in)
         for name, part in list(holder.named_modules(remove_duplicate=False)):
             if part in replacements:
                 holder.set_submodule(name, replacements[part])
-        return replace(self.backend, options=self.backend.options | {"call": holder[0]})
-
-    def _dtype(self, name: str) -> torch.dtype:
-        """The precision in which the served module computes around that layer."""
-        source: Any = self.sources[name]
-        dtype: torch.dtype = self.probed.get(name) or main_dtype(self.served) or source.weight.dtype
-        return dtype
+        return holder[0].to(dtype) if dtype else holder[0]
 
 
 def _own_tensors(part: nn.Module) -> dict[str, Tensor]:
     return dict([*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)])
 
 
-def same_values(served: Tensor, own: Tensor) -> bool:
+def _is_cast(served: Tensor, own: Tensor) -> bool:
     """Whether one is the other, or the other cast to its precision."""
     served, own = served.detach().cpu(), own.detach().cpu()
-    coarser = min(served.dtype, own.dtype, key=lambda dtype: dtype.itemsize)
+    coarser = served.dtype if served.is_floating_point() and 2 <= served.itemsize < own.itemsize else own.dtype
     return served.shape == own.shape and torch.allclose(served.to(coarser), own.to(coarser), 0, 0, equal_nan=True)
 
 
