@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from quantisers import COMPRESSED, TORCHAO, save_quantised
+from quantised_modules import COMPRESSED, TORCHAO, save_quantised
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tiny_text import SIZES, build_model, build_tokenizer

@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from quantisers import TORCHAO, HandWritten, hand_written, rounded, save_quantised, with_torchao
+from quantised_modules import TORCHAO, HandWritten, hand_written, rounded, save_quantised, with_torchao
 from tiny_text import build_model, build_tokenizer
 from torch import nn
 from torchao import quantization as ao
@@ -81,7 +81,7 @@ class TestHonest:
 
     def test_named_on_the_command_line(self, command, tmp_path, x):
         (tmp_path / "nets.py").write_text(
-            "import torch\nfrom quantisers import with_torchao\ntorch.manual_seed(0)\n"
+            "import torch\nfrom quantised_modules import with_torchao\ntorch.manual_seed(0)\n"
             "net = torch.nn.Linear(64, 8).eval()\nserved = with_torchao(net, 'int8')\n"
         )
         np.save(tmp_path / "x.npy", x.numpy())
