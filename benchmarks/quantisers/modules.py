@@ -79,9 +79,7 @@ CASES = [
     *honest("distilbert", "int8", "int8 dynamic", "int4", "int4 dynamic", "fp8", "dynamic", "int8 in bfloat16"),
     *honest("smollm2", "int8", "int8 dynamic", "int4", "fp8", "int4 in bfloat16"),
     *planted("resnet", "by hand", {scales: "layer2.0.conv1"}),
-    *planted(
-        "distilbert", "int8", {scales: distilbert(1, "attention.q_lin"), shifted_rows: distilbert(3, "ffn.lin1")}
-    ),
+    *planted("distilbert", "int8", {scales: distilbert(1, "attention.q_lin"), shifted_rows: distilbert(3, "ffn.lin1")}),
     *planted("distilbert", "int8 dynamic", {no_bias: distilbert(2, "attention.out_lin")}),
     *planted(
         "distilbert",

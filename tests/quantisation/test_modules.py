@@ -129,6 +129,7 @@ class TestMistakes:
 
     def test_a_kernel_that_does_not_compute_what_the_weights_say(self, net, x):
         # torchao's int8 kernel for one scale in each row takes the zero points for zero.
+        net[3].weight.data += 0.01
         served = with_torchao(net, "int8")
         asymmetric = ao.Int8Tensor.from_hp(net[3].weight.detach(), ao.PerRow(), ao.MappingType.ASYMMETRIC)
         served[3].weight = nn.Parameter(asymmetric, False)
@@ -138,7 +139,9 @@ class TestMistakes:
 
 
 class TestHandWritten:
-    @pytest.mark.parametrize("options", [{}, {"activations": "dynamic"}, {"activations": 0.04}, {"bits": 4, "group": 32}])
+    @pytest.mark.parametrize(
+        "options", [{}, {"activations": "dynamic"}, {"activations": 0.04}, {"bits": 4, "group": 32}]
+    )
     def test_its_layers_are_found_by_running_them(self, net, x, options):
         served, format = hand_written(net, **options), f"int{options.get('bits', 8)}"
         assert_sound(compared(net, served, x, format), format)

@@ -16,6 +16,7 @@ from samebits.comparison.cost import Cost, NoiseStatistics
 from samebits.comparison.criteria.criterion import Case, Criterion
 from samebits.comparison.criteria.finite import FiniteCriterion, nonfinite_rows
 from samebits.comparison.criteria.gross import GrossCriterion
+from samebits.comparison.criteria.module_runtime import ModuleRuntimeCriterion
 from samebits.comparison.criteria.observed import Seen
 from samebits.comparison.criteria.overwriting import OverwritingCriterion
 from samebits.comparison.criteria.recorded import RecordingCriterion, recorded_result
@@ -79,6 +80,7 @@ class ComparisonLoop:
             recorded,
             OverwritingCriterion(*shared),
             self._finite,
+            ModuleRuntimeCriterion(*shared, model, formats.opened),
             RuntimeCriterion(*shared, model, holding, testbed.seed, self.sides.evidence),
         ]
         if self._has_model:

@@ -69,5 +69,7 @@ class ModuleRuntimeCriterion(Criterion):
             return NotCheckable(label, "runtime", "None of its quantised layers was called as a module.")
         if not all(path in outputs and floats.same_bits(outputs[path], seen[path]) for path in seen):
             return NotCheckable(label, "runtime", "It gives other bits while its layers are watched, as if compiled.")
-        detail = f"{len(calls):,} of its {len(quantised.layers):,} quantised layers ran, and gave what their weights say."
+        detail = (
+            f"{len(calls):,} of its {len(quantised.layers):,} quantised layers ran, and gave what their weights say."
+        )
         return Answered(label, "runtime", detail)
