@@ -25,6 +25,7 @@ from samebits.execution.local import LocalExecutor
 from samebits.models.model import Model
 from samebits.models.onnx_graph.leeway import Leeway, granted
 from samebits.models.weights import Holding
+from samebits.quantisation.onnx_biases import with_other_bias_scale
 from samebits.tasks.driving import Batch
 
 FACTORS = torch.tensor([2.0, 3.0])
@@ -149,6 +150,7 @@ class RuntimeCriterion(Criterion):
         off, limit = _distance(found[path], expected[path]) / size, allowance.limits[path] / size
         samples = [batch.samples[row] for row in rows] if rows else batch.samples
         if excess > 1:
+            self._require_one_meaning(backend)
             worst = int(off[0] <= limit[0])
             message = (
                 f"outputs that are not what its quantised graph computes: {('they are', 'one value is')[worst]} off by "
@@ -162,6 +164,13 @@ class RuntimeCriterion(Criterion):
             return Answered(label, "runtime", f"{where} it gave the graph's own values.")
         detail = f"{where} it is {_percent(off[0])} from the graph, and other rounding explains {_percent(limit[0])}."
         return Answered(label, "runtime", detail)
+
+    def _require_one_meaning(self, backend: Backend) -> None:
+        """A wrong scale, which is already a fault of the file, can also break what the runtime's kernels assume."""
+        soundness, file = self.findings.answer(backend.label, "soundness"), backend.options["file"]
+        is_unsound = soundness and soundness.status == "failed" and file.suffix.lower() != ".xml"
+        if is_unsound and (node := with_other_bias_scale(file)):
+            raise CannotRun(f"the scale of {node}'s bias is not the product of its input's and its weight's")
 
 
 def _unchecked(backend: Backend, reason: str) -> Finding:
