@@ -1,8 +1,9 @@
 import pytest
 import torch
-from nncf_files import load_nncf, nncf_quantised
+from nncf_files import load_nncf, nncf_quantised, planted
 from quantised_files import Convolutional, Textual, exported, subject
 
+import samebits as sb
 from samebits.backends.backend import Backend
 from samebits.backends.openvino import load_openvino
 from samebits.errors import CannotRun
@@ -63,3 +64,41 @@ def test_a_float_file_is_not_opened_and_an_unknown_format_is_named(tmp_path):
     assert open_quantised(on(tmp_path / "float.xml"), model) is None
     with pytest.raises(CannotRun, match="nf4"):
         open_quantised(on(nncf_quantised(source, "nf4", **INT4)), model)
+
+
+def compared(module, x, file):
+    return sb.compare(module, x, ["eager", f"openvino:file={file},dtype={'int4' if 'int4' in file.name else 'int8'}"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "way", "settings"),
+    [*(way[:3] for way in WAYS), (Textual, "static", {}), (Textual, "int4_asym", INT4 | {"scale_estimation": True})],
+)
+def test_an_honest_ir_is_sound(kind, way, settings, tmp_path):
+    module, x = subject(kind)
+    result = compared(module, x, nncf_quantised(exported(module, x, tmp_path / "float.onnx"), way, x, **settings))
+    assert result.sides[1].questions["soundness"].status == "answered", str(result)
+
+
+@pytest.mark.parametrize(
+    ("kind", "way", "settings", "layer", "mistakes"),
+    [
+        (Convolutional, "static", {}, "/block/block.0/Conv/WithoutBiases", ["scales", "groups", "bias"]),
+        (Textual, "smooth", {}, "/down/MatMul", ["scales", "bias"]),
+        (Textual, "int4_asym", INT4, "/up/MatMul", ["scales", "groups", "zero", "bias"]),
+    ],
+)
+def test_a_mistake_in_an_ir_is_traced_to_its_layer(kind, way, settings, layer, mistakes, tmp_path):
+    module, x = subject(kind)
+    file = nncf_quantised(exported(module, x, tmp_path / "float.onnx"), way, x, **settings)
+    for mistake in mistakes:
+        result = compared(module, x, planted(file, layer, mistake))
+        assert [(cause.name, layer in cause.where) for cause in result.causes] == [("weights", True)], mistake
+
+
+@pytest.mark.parametrize("factor", [255, 1 / 20])
+def test_an_ir_calibrated_on_other_inputs_is_a_fault(factor, tmp_path):
+    module, x = subject(Convolutional)
+    file = nncf_quantised(exported(module, x, tmp_path / "float.onnx"), "static", x * factor)
+    cause = compared(module, x, file).causes[0]
+    assert cause.name == "calibration" and cause.where.startswith("the input x")

@@ -1,6 +1,5 @@
 """The reader of quantised ONNX files."""
 
-import contextlib
 import re
 import uuid
 from collections.abc import Collection, Iterator, Sequence
@@ -13,14 +12,13 @@ from torch import Tensor, nn
 
 from samebits.backends.backend import Backend
 from samebits.backends.exported import Exported
-from samebits.backends.matching import match_inputs
 from samebits.backends.onnxruntime import OnnxRuntime
 from samebits.backends.options import FOR_PROMPTS
 from samebits.errors import CannotRun, optional_module
-from samebits.execution.own_file import module_for
-from samebits.inputs.call import Call, repeated_rows
+from samebits.inputs.call import Call
 from samebits.models.model import Model
 from samebits.models.onnx_graph.reading import load_sidecars, messages, read_model
+from samebits.quantisation.file_outputs import file_outputs
 from samebits.quantisation.flaws import Flaw
 from samebits.quantisation.layers import QuantisedLayer, Quantiser
 from samebits.quantisation.matching import Match
@@ -223,7 +221,7 @@ class QuantisedOnnx(QuantisedModel):
         edit, _ = self._without_quantisers(matches, model.module)
         backend = self._on_plain_kernels(self._saved(edit, folder, [node.output[0] for node in roundings]))
         titles = {match.layer.name: match.title for match in matches}
-        for node, values in zip(roundings, _outputs(backend, model, call), strict=True):
+        for node, values in zip(roundings, file_outputs(backend, model, call), strict=True):
             is_bounded = graph.made_by(graph.origin(node.input[0]), "Softmax", "Sigmoid", "Tanh") is not None
             yield Activation(self._between(node, titles), graph.quantiser(node, values.shape), values, is_bounded)
 
@@ -314,30 +312,6 @@ def _noise(constant: Constant) -> float:
     if constant.step is None or constant.values.numel() == 1:
         return 0.0
     return float(constant.step.double().norm() / 12**0.5 / constant.values.double().norm().clamp(min=1e-30))
-
-
-def _outputs(backend: Backend, model: Model, call: Call) -> list[Tensor]:
-    """All that the file returns for the first pass that the call makes."""
-    module, steps = module_for(backend, model), list[Call]()
-
-    def note(*args: Any, **kwargs: Any) -> None:
-        steps.append(Call(args, kwargs))
-        raise _Enough
-
-    with contextlib.suppress(_Enough):
-        call.procedure.serve(lambda step: step.on(note), call, {"cache": None}) if call.procedure else call.on(note)
-    runner = backend.runner(module, backend.options, torch.int8)
-    assert isinstance(runner, Exported)
-    graph = runner.load_file()
-    feed, _ = match_inputs(module, steps[0], graph.ports, backend.options["file"])
-    for port in graph.ports:
-        if port.shape and (size := port.shape[0]):
-            feed[port.name] = feed[port.name][repeated_rows(len(feed[port.name]), size)[0]]
-    return list(graph.run(feed).values())
-
-
-class _Enough(Exception):
-    pass
 
 
 def _part(layer: QuantisedLayer, rows: Tensor) -> QuantisedLayer:

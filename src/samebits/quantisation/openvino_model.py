@@ -1,23 +1,28 @@
 """The reader of quantised OpenVINO IR, as NNCF writes it: FakeQuantize, FakeConvert and compressed weights."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samebits.backends import openvino_graph as graph
 from samebits.backends.backend import Backend
 from samebits.backends.openvino import OpenVino, load_openvino
 from samebits.backends.openvino_graph import kind, sources
+from samebits.inputs.call import Call
 from samebits.models.model import Model
+from samebits.quantisation.file_outputs import file_outputs
 from samebits.quantisation.layers import Kind, QuantisedLayer, Quantiser
 from samebits.quantisation.matching import Match
 from samebits.quantisation.model import QuantisedModel
+from samebits.quantisation.onnx_constants import ModelTensors
+from samebits.quantisation.onnx_graph import Constant
 from samebits.quantisation.openvino_values import quantiser_of, steps_of, values_of
+from samebits.quantisation.range_checks import Activation
 
 _ROUNDING = ("FakeQuantize", "FakeConvert")
 _MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "MaxPool", "Gather", "Slice", "StridedSlice", "VariadicSplit")
@@ -76,6 +81,16 @@ def _bias(node: Any, fixed: set[Any]) -> tuple[Any, Any]:
     return result, None
 
 
+def _between(rounded: Any, titles: dict[str, str]) -> str:
+    """The nodes on both sides of a quantiser."""
+    source, moved = sources(rounded)[0], rounded
+    while after := _next(moved, *_MOVES):
+        moved = after
+    before = "the input " * (kind(source) == "Parameter") + source.get_node().get_friendly_name()
+    readers = sorted(node.get_friendly_name() for node in _readers(moved))[:3]
+    return f"{titles.get(before, before)} to {', '.join(titles.get(name, name) for name in readers)}"
+
+
 def _store(term: Any, values: Tensor) -> None:
     """Put other values in the place of a node's constant input."""
     old = term.get_source_output()
@@ -87,7 +102,11 @@ class QuantisedIr(QuantisedModel):
         self.backend, self._fixed = backend, graph.constants(model)
         self._places: dict[QuantisedLayer, tuple[int, int]] = {}
         """Each layer's node, by its position in the graph, and the place of the weight among its inputs."""
-        nodes = model.get_ordered_ops()
+        self._roundings: dict[int, Quantiser] = {}
+        """The activation quantisers, by their positions."""
+        self._nodes = nodes = model.get_ordered_ops()
+        if any(node.get_type_name() == "Constant" and graph.element(node.output(0)) == "f16" for node in nodes):
+            self.precision = torch.float16
         positions, unread = {node.get_name(): position for position, node in enumerate(nodes)}, []
         for node, place in graph.quantised_weights(model, self._fixed):
             if layer := self._layer(node, place):
@@ -95,7 +114,9 @@ class QuantisedIr(QuantisedModel):
             elif node.get_type_name() not in _ELEMENTWISE:
                 unread.append(node)
         for node in (node for node in nodes if node.get_type_name() in _ROUNDING and node.output(0) not in self._fixed):
-            if not self._quantiser(node.output(0)):
+            if quantiser := self._quantiser(node.output(0)):
+                self._roundings[positions[node.get_name()]] = quantiser
+            else:
                 unread.append(node)
         self.layers = list(self._places)
         self.unread = [f"{node.get_friendly_name()} ({node.get_type_name()})" for node in unread]
@@ -177,8 +198,11 @@ class QuantisedIr(QuantisedModel):
         return f"ignored_scope=nncf.IgnoredScope(names={list(dict.fromkeys(names))!r})"
 
     def with_float(self, matches: Sequence[Match], folder: Path) -> Backend:
-        library = load_openvino()
-        model = library.Core().read_model(self.backend.options["file"])
+        return self._saved(self._with_float(matches)[0], folder)
+
+    def _with_float(self, matches: Sequence[Match]) -> tuple[Any, list[Any]]:
+        """A fresh copy of the graph, and its nodes in the order that they had before the change."""
+        model = load_openvino().Core().read_model(self.backend.options["file"])
         nodes, fixed = model.get_ordered_ops(), graph.constants(model)
         for match in matches:
             position, place = self._places[match.layer]
@@ -190,5 +214,54 @@ class QuantisedIr(QuantisedModel):
                 reader.input(0).replace_source_output(sources(path[-1])[0])
             if match.layer.bias is not None and match.bias is not None:
                 _store(_bias(node, fixed)[1], match.bias)
-        library.save_model(model, file := folder / f"{uuid.uuid4().hex}.xml", compress_to_fp16=False)
-        return replace(self.backend, options=self.backend.options | {"file": file})
+        return model, nodes
+
+    def _saved(self, model: Any, folder: Path, **options: Any) -> Backend:
+        load_openvino().save_model(model, file := folder / f"{uuid.uuid4().hex}.xml", compress_to_fp16=False)
+        return replace(self.backend, options=self.backend.options | options | {"file": file})
+
+    def _without_quantisers(self, matches: Sequence[Match]) -> tuple[Any, list[Any]]:
+        """The graph in float, and the values that its activation quantisers got."""
+        model, nodes = self._with_float(matches)
+        for node in (node for node in nodes if node.get_type_name() in _ROUNDING):
+            for reader in node.output(0).get_target_inputs():
+                reader.replace_source_output(node.input_value(0))
+            node.input_value(0).get_tensor().add_names(node.output(0).get_names())
+        return model, [nodes[position].input_value(0) for position in self._roundings]
+
+    def unquantised(self, matches: Sequence[Match], module: nn.Module, folder: Path) -> tuple[Backend, float | None]:
+        model, tensors, slack = self._without_quantisers(matches)[0], ModelTensors(module), 0.0
+        for node, place in list(graph.quantised_weights(model, graph.constants(model))):
+            stored = node.input_value(place)
+            constant = Constant(values_of(stored), 1, steps_of(stored)[0])
+            if (source := tensors.source_of(constant)) is None:
+                slack += float(steps_of(stored)[0].norm() / constant.values.norm().clamp(min=1e-30))
+            else:
+                _store(node.input(place), source)
+        return self._saved(model, folder, dtype=torch.float32), slack
+
+    def activations(self, matches: Sequence[Match], model: Model, call: Call, folder: Path) -> Iterator[Activation]:
+        """From the graph itself, since it also rounds values that are no layer's input or output."""
+        if not self._roundings:
+            return
+        content, values = self._without_quantisers(matches)
+        results = [graph.operators().result(value) for value in values]
+        shown = load_openvino().Model(results, content.get_sinks(), content.get_parameters())
+        outputs = file_outputs(self._saved(shown, folder, dtype=torch.float32), model, call)
+        titles = {match.layer.name: match.title for match in matches}
+        for (position, quantiser), got in zip(self._roundings.items(), outputs, strict=True):
+            rounded = self._nodes[position].output(0)
+            is_bounded = kind(sources(rounded)[0]) in ("Softmax", "Sigmoid", "Tanh")
+            yield Activation(_between(rounded, titles), quantiser, got, is_bounded)
+
+    def changed_weights(self, module: nn.Module) -> list[str]:
+        tensors, changed = ModelTensors(module), []
+        layers = [self._nodes[position] for position, _ in self._places.values()]
+        in_layers = {*(node.output(0) for node in layers), *(_bias(node, self._fixed)[0] for node in layers)}
+        for node in (node for node in self._nodes if node.get_type_name() not in _ROUNDING):
+            if node.output(0) not in self._fixed and node.output(0) not in in_layers:
+                floats = (value for value in node.input_values() if graph.element(value) in graph.FLOATS)
+                held = (values_of(value) for value in floats if value in self._fixed)
+                names = (tensors.changed_from(Constant(values, 1)) for values in held if values.numel() > 7)
+                changed += [f"{node.get_friendly_name()} ({name})" for name in names if name]
+        return changed
