@@ -20,8 +20,8 @@ def load_nncf():
     return nncf
 
 
-def saved(model, folder, title):
-    load_openvino().save_model(model, file := folder / f"{title}-{uuid.uuid4().hex[:8]}.xml")
+def saved(model, folder):
+    load_openvino().save_model(model, file := folder / f"{uuid.uuid4().hex[:8]}.xml")
     return file
 
 
@@ -32,10 +32,10 @@ def nncf_quantised(source, way, x=None, **settings):
     ways = {"static": {}, "smooth": {"model_type": nncf.ModelType.TRANSFORMER}, "fp8": {"mode": "fp8_e4m3"}}
     with warnings.catch_warnings(action="ignore"):
         if way in ways:
-            return saved(nncf.quantize(model, data, **ways[way], **settings), source.parent, way)
+            return saved(nncf.quantize(model, data, **ways[way], **settings), source.parent)
         data = data if settings.keys() & {"awq", "scale_estimation", "gptq"} else None
         mode = nncf.CompressWeightsMode(way)
-        return saved(nncf.compress_weights(model, mode=mode, dataset=data, **settings), source.parent, way)
+        return saved(nncf.compress_weights(model, mode=mode, dataset=data, **settings), source.parent)
 
 
 def planted(file, layer, mistake):
@@ -49,11 +49,11 @@ def planted(file, layer, mistake):
             )
         term = next(term for term in node.inputs() if term.get_partial_shape().is_static)
         term.replace_source_output(graph.constant_like(np.zeros(list(term.get_shape())), term.get_source_output()))
-        return saved(model, file.parent, file.stem)
+        return saved(model, file.parent)
     node = node.input_value(node.get_type_name() != "Gather").get_node()
     while node.get_type_name() != ("Subtract" if mistake == "zero" else "Multiply"):
         node = node.input_value(0).get_node()
     values = graph.evaluated(node.input_value(1))
     changed = {"scales": values * 1.25, "groups": np.roll(values, 1), "zero": values + 2}[mistake]
     node.input(1).replace_source_output(graph.constant_like(changed, node.input_value(1)))
-    return saved(model, file.parent, file.stem)
+    return saved(model, file.parent)

@@ -20,7 +20,7 @@ NARROW = {"reduce_range": True}
 
 
 def runtime_of(model, x, backend):
-    return sb.compare(model, x, ["eager", f"{backend},dtype={'int4' if 'nbits' in backend else 'int8'}"]).sides[1]
+    return sb.compare(model, x, ["eager", backend]).sides[1]
 
 
 def made(kind, way, folder, **settings):
@@ -63,6 +63,15 @@ def test_a_bad_fusion_is_the_runtimes_fault(kind, way, tmp_path, monkeypatch):
     assert side.fault and side.questions["runtime"].status == "failed"
 
 
+def test_a_wrong_scale_in_the_file_is_not_blamed_on_the_runtime(tmp_path):
+    module, x, file = made(Convolutional, "QDQ", tmp_path, per_channel=True, **NARROW)
+    model = onnx.load(file)
+    scale_a_layer(model.graph, 2)
+    onnx.save(model, file)
+    answers = runtime_of(module, x, f"onnxruntime:file={file}").questions
+    assert answers["soundness"].status == "failed" and "bias" in answers["runtime"].detail
+
+
 def test_int8_activations_need_the_accuracy_level_that_allows_them(tmp_path, monkeypatch):
     def lower(graph):
         for node in (node for node in graph.node if node.op_type == "MatMulNBits"):
@@ -95,7 +104,8 @@ def test_a_graph_without_a_reference_is_not_checkable_by_the_operators_name(tmp_
 def test_a_quantised_file_as_the_model_shows_a_fault_that_both_runtimes_share(tmp_path, monkeypatch):
     _, x, file = made(Convolutional, "QDQ", tmp_path, per_channel=True, **NARROW)
     on = ["onnxruntime:opt=off", "onnxruntime"]
-    assert [side.questions["runtime"].status for side in sb.compare(file, x, on).sides] == ["answered"] * 2
+    honest = sb.compare(file, x, [*on, "eager"])
+    assert honest.ok and [side.questions["runtime"].status for side in honest.sides[:2]] == ["answered"] * 2
     fuse_wrongly(monkeypatch, file, scale_a_layer)
     assert [side.questions["runtime"].status for side in sb.compare(file, x, on).sides] == ["failed"] * 2
 
@@ -113,5 +123,5 @@ def test_openvino_computes_an_ir(kind, way, tmp_path):
 def test_kernels_without_vnni_saturate_and_that_is_a_fault(mlp, x, tmp_path, monkeypatch):
     file = nncf_quantised(exported(mlp, x, tmp_path / "float.onnx"), "static", x)
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
-    result = sb.compare(mlp, x, ["eager", f"openvino:file={file},dtype=int8"], isolate=True)
+    result = sb.compare(mlp, x, ["eager", f"openvino:file={file}"], isolate=True)
     assert (result.verdict, result.sides[1].questions["runtime"].status) == ("fault", "failed")

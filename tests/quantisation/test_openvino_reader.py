@@ -67,7 +67,7 @@ def test_a_float_file_is_not_opened_and_an_unknown_format_is_named(tmp_path):
 
 
 def compared(module, x, file):
-    return sb.compare(module, x, ["eager", f"openvino:file={file},dtype={'int4' if 'int4' in file.name else 'int8'}"])
+    return sb.compare(module, x, ["eager", f"openvino:file={file}"])
 
 
 @pytest.mark.parametrize(
