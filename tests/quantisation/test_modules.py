@@ -129,12 +129,12 @@ class TestMistakes:
 
     def test_a_kernel_that_does_not_compute_what_the_weights_say(self, net, x):
         # torchao's int8 kernel for one scale in each row takes the zero points for zero.
-        net[3].weight.data += 0.01
+        net[0].weight.data += 0.01
         served = with_torchao(net, "int8")
-        asymmetric = ao.Int8Tensor.from_hp(net[3].weight.detach(), ao.PerRow(), ao.MappingType.ASYMMETRIC)
-        served[3].weight = nn.Parameter(asymmetric, False)
+        asymmetric = ao.Int8Tensor.from_hp(net[0].weight.detach(), ao.PerRow(), ao.MappingType.ASYMMETRIC)
+        served[0].weight = nn.Parameter(asymmetric, False)
         result = compared(net, served, x)
-        assert result.verdict == "fault" and "a layer, 3," in side(result).fault.message
+        assert result.verdict == "fault" and "a layer, 0," in side(result).fault.message
         assert side(result).questions["runtime"].status == "failed"
 
 
