@@ -17,7 +17,7 @@ CONV, LINEAR = "/block/block.0/Conv", "/down/MatMul"
 
 
 def _compared(module, x, file):
-    return sb.compare(module, x, on=["eager", f"onnxruntime:file={file},dtype=int8"])
+    return sb.compare(module, x, on=["eager", f"onnxruntime:file={file}"])
 
 
 def _made(tmp_path, kind, way, change=None, calibration=lambda x: x, **settings):
@@ -120,6 +120,7 @@ def test_a_wrong_float_part_is_a_fault(way, tmp_path):
     assert "norm.weight" in cause.where
     result = _compared(*_made(tmp_path, Textual, way, no_activation))
     assert (result.verdict, result.causes) == ("fault", [])
+    assert "wrong input is /down/MatMul" in result.faults[0].message
 
 
 def test_levels_read_with_another_scale_are_a_fault(tmp_path):
@@ -163,3 +164,21 @@ def test_errors_that_cancel_as_gptq_makes_them_are_sound():
 
     assert ((weight - source) / step).abs().max() > 1 and flaw(weight) is None
     assert flaw(weight + step) and flaw(source + (weight - source)[:, torch.randperm(128)] * 2)
+
+
+def test_weights_that_changed_places_are_traced_by_the_nodes_names(tmp_path):
+    torch.manual_seed(0)
+    module, x = torch.nn.Sequential(*(torch.nn.Linear(16, 16, bias=False) for _ in range(6))), torch.randn(16, 16)
+    other = copy.deepcopy(module)
+    other[1].weight, other[2].weight = other[2].weight, other[1].weight
+    result = _compared(module, x, quantised(exported(other, x, tmp_path / "float.onnx"), "dynamic"))
+    assert [cause.where for cause in result.causes] == ["/1/MatMul (1)", "/2/MatMul (2)"]
+
+
+def test_a_zero_point_that_undoes_a_relu_is_traced(tmp_path):
+    def raised(layer):
+        layer.change(layer.next_node(layer.node, ("QuantizeLinear",)).input[2], lambda zero: zero + 30)
+
+    module, x, file = _made(tmp_path, Convolutional, "QDQ")
+    first = _compared(module, x, mistakes.planted(file, "/stem/stem.0/Conv", raised)).causes[0]
+    assert first.name == "calibration" and "/stem/stem.0/Conv" in first.where

@@ -26,6 +26,7 @@ def file_outputs(backend: Backend, model: Model, call: Call) -> list[Tensor]:
         call.procedure.serve(lambda step: step.on(note), call, {"cache": None}) if call.procedure else call.on(note)
     runner = backend.runner(module, backend.options, backend.options.get("dtype", torch.int8))
     assert isinstance(runner, Exported)
+    runner.announce = contextlib.nullcontext
     graph = runner.load_file()
     feed, _ = match_inputs(module, steps[0], graph.ports, backend.options["file"])
     for port in graph.ports:

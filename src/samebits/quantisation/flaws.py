@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+EXPORT_AGAIN = "Export this model again, and compare the float export with it before you quantise."
+
 
 @dataclass(frozen=True)
 class Flaw:

@@ -66,6 +66,8 @@ class QuantisedLayer:
     shares_input: bool = False
     shares_output: bool = False
     """Whether that quantiser also serves a neighbour, and so stays when this layer alone is kept in float."""
+    path: str = ""
+    """The module that it seems to come from, where `name` is a node's."""
 
 
 def float8_steps(levels: Tensor) -> Tensor:

@@ -113,6 +113,13 @@ def _misfit(layer: QuantisedLayer, source: FloatLayer) -> float:
     return float((probe(layer.weight, _PROBES) - probe(source.weight, _PROBES).cpu()).abs().mean())
 
 
+def _at_path(path: str, sources: Sequence[FloatLayer]) -> FloatLayer | None:
+    """The only layer with the longest name that ends the path, which may start with a wrapper's."""
+    ending = [source for source in sources if source.name and f".{path}".endswith(f".{source.name}")]
+    longest = [source for source in ending if len(source.name) == max(len(other.name) for other in ending)]
+    return longest[0] if len(longest) == 1 else None
+
+
 def match_layers(layers: Sequence[QuantisedLayer], sources: Sequence[FloatLayer]) -> Matching:
     """By name where the names agree, then by weights, and last where only one layer of that shape is left."""
     forms = {source: (source, source.folded()) if source.norm else (source,) for source in sources}
@@ -134,6 +141,11 @@ def match_layers(layers: Sequence[QuantisedLayer], sources: Sequence[FloatLayer]
             found[layer] = min(
                 close, key=lambda source: (min(_misfit(layer, f) for f in forms[source]), source in taken)
             )
+    # A node's path is only trusted where the weights mostly bear it out. Then it shows weights that changed places.
+    by_path = {layer: named_so for layer in layers if (named_so := _at_path(layer.path, candidates[layer]))}
+    agreeing = sum(found.get(layer) is source for layer, source in by_path.items())
+    if agreeing >= 0.6 * len(by_path):
+        found |= by_path
     for layer in layers:
         left = [source for source in candidates[layer] if source not in found.values()]
         if layer not in found and len(left) == 1:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from samebits.backends.backend import Backend
 from samebits.inputs.call import Call
@@ -67,6 +67,10 @@ class QuantisedModel(ABC):
         """What each static quantiser gets on this call while all else is in float."""
         return around_layers(matches)
 
-    def changed_weights(self, module: nn.Module) -> list[str]:
-        """The model's tensors outside the quantised layers that the artefact is seen to hold with other values."""
+    def float_flaws(self, matches: Sequence[Match], module: nn.Module) -> list[Flaw]:
+        """Where to blame an artefact that does not give the model's outputs even without its quantisers."""
         return []
+
+    def layer_inputs(self, matches: Sequence[Match], model: Model, call: Call, folder: Path) -> dict[Match, Tensor]:
+        """What each layer gets on the call's first pass while all is in float, if the reader can show that."""
+        return {}

@@ -130,7 +130,7 @@ class OnnxGraph:
             quantiser = self.quantiser(node, given.values.shape)
             assert quantiser.scale is not None
             levels = quantiser(given.values) / quantiser.scale + quantiser.zero
-            return Constant(levels if quantiser.float8 else levels.round(), self._level_type(node))
+            return Constant(levels if quantiser.float8 else levels.round(), self._level_type(node), given.step)
 
         def moved(values: Tensor) -> Tensor:
             if node.op_type == "Reshape":
@@ -150,7 +150,9 @@ class OnnxGraph:
             return Constant(
                 values, scales.type, step.abs() * float8_steps(levels.values.to(_FLOAT8[levels.type])), "fp8"
             )
-        return Constant(values, scales.type, step.abs().expand(shape), "int4" if highest - lowest < 16 else "int8")
+        # A weight that two layers share may be rounded once more for the second.
+        step = step.abs() if levels.step is None else step.abs() + levels.step
+        return Constant(values, scales.type, step.expand(shape), "int4" if highest - lowest < 16 else "int8")
 
     def _level_type(self, node: Any) -> int:
         zero = inputs_of(node, 3)[2]

@@ -10,6 +10,7 @@ from samebits.quantisation.flaws import Flaw, in_calibration
 from samebits.quantisation.layers import Quantiser
 from samebits.quantisation.matching import Match
 
+_MASK = 1e30
 _JUDGED = 2**15
 """About how many values of a tensor."""
 
@@ -37,10 +38,20 @@ def around_layers(matches: Sequence[Match]) -> Iterator[Activation]:
 
 
 def judge_range(activation: Activation) -> Flaw | None:
-    quantiser, values = activation.quantiser, activation.values.float().cpu()
+    values = activation.values.float().cpu().nan_to_num()
+    flaw, is_masked = _judge(activation, values), values.abs() > _MASK
+    if not is_masked.any():
+        return flaw
+    if flaw or _judge(activation, values.masked_fill(is_masked, 0)):
+        fix = "Keep the operators from the attention mask to the softmax in float."
+        return Flaw("calibration", activation.where, "no range holds both a mask's huge values and the others", fix)
+    return None
+
+
+def _judge(activation: Activation, values: Tensor) -> Flaw | None:
+    quantiser = activation.quantiser
     if quantiser.scale is None or not values.numel():
         return None
-    values = values.nan_to_num(0, 0, 0)
     least, most = float(values.min()), float(values.max())
     if quantiser.scale.numel() == 1:
         quantiser = replace(quantiser, scale=quantiser.scale.reshape(()), zero=torch.as_tensor(quantiser.zero).mean())

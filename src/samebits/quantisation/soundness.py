@@ -5,6 +5,7 @@ Each quantiser is judged on its own input. All the rest must give the model's ou
 
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from samebits.execution.local import LocalExecutor
 from samebits.inputs.call import Call
 from samebits.models.copying import inference_view
 from samebits.models.model import Model
-from samebits.quantisation.flaws import Flaw, in_weights
+from samebits.quantisation.flaws import EXPORT_AGAIN, Flaw, in_weights
 from samebits.quantisation.matching import Match, match_layers, run_twin
 from samebits.quantisation.model import QuantisedModel
 from samebits.quantisation.range_checks import judge_range
@@ -89,7 +90,7 @@ class _Examination:
         ranges = [judge_range(activation) for activation in activations]
         flaws = self._missing_biases(in_float) or list(filter(None, ranges))
         if not flaws and in_float.error > self._rounding and in_float.error > self._allowed(in_float):
-            flaws = self._wrong_gains(in_float) or [self._wrong_elsewhere(in_float)]
+            flaws = self._wrong_gains(in_float) or self._wrong_elsewhere(in_float)
         return replace(result, ranges=len(ranges), flaws=flaws)
 
     def _leaves(self, output: Any) -> trees.Leaves:
@@ -97,7 +98,7 @@ class _Examination:
 
     def _in_float(self, matches: Sequence[Match]) -> _InFloat:
         backend, slack = self._quantised.unquantised(matches, self._module, self._folder)
-        outputs = self._leaves(LocalExecutor(backend, self._model, self._call, holding="shared").run(self._call))
+        outputs = self._leaves(LocalExecutor(backend, self._model, self._call, nullcontext, "shared").run(self._call))
         return _InFloat(outputs, relative_error(outputs, self._expected), slack)
 
     @property
@@ -150,10 +151,34 @@ class _Examination:
                 return [in_weights(match.title, "it lacks the model's bias", "bias and its scale") for match in chosen]
         return []
 
-    def _wrong_elsewhere(self, run: _InFloat) -> Flaw:
+    def _wrong_elsewhere(self, run: _InFloat) -> list[Flaw]:
         found = f"with its quantised layers back in float, its outputs are still {run.error:.2%} off the model's"
-        fix = "Export this model again, and compare the float export with it before you quantise."
-        return Flaw("weights", ", ".join(self._quantised.changed_weights(self._module)[:3]), found, fix)
+        # Moved factors change a neighbour's weights on purpose.
+        if not any(match.rescaling for match in self._matches):
+            if flaws := self._quantised.float_flaws(self._matches, self._module):
+                return flaws
+            if first := self._first_wrong_input(run):
+                found += f", and the first layer to get a wrong input is {first.title}"
+        return [Flaw("weights", "", found, EXPORT_AGAIN)]
+
+    def _first_wrong_input(self, run: _InFloat) -> Match | None:
+        """Values are compared in sorted order, since a graph may lay them out otherwise."""
+        call, expected = self._call.take([0]) if self._call.rows else self._call, dict[Match, Tensor]()
+
+        def noting(match: Match, x: Tensor) -> Tensor:
+            expected.setdefault(match, x.flatten().cpu().sort().values)
+            return match.exact(x)
+
+        with torch.no_grad():
+            changes = {match.source: partial(noting, match) for match in reversed(self._matches)}
+            run_replacing(self._module, call.to(torch.float32), changes)
+        inputs = self._quantised.layer_inputs(self._matches, self._model, call, self._folder)
+        for match, values in expected.items():
+            if match in inputs and inputs[match].numel() == len(values):
+                error = relative_error({"": inputs[match].flatten().sort().values}, {"": values})
+                if error > self._rounding + (run.slack or 0):
+                    return match
+        return None
 
 
 def _without_bias(match: Match, x: Tensor) -> Tensor:
