@@ -2,7 +2,6 @@
 
 import platform
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -36,11 +35,11 @@ def fuse_wrongly(monkeypatch, file, change):
     monkeypatch.setattr(OnnxRuntime, "_session", lambda self, path, title: session(self, wrong, title))
 
 
-def scale_a_layer(graph, factor=1.2):
+def scale_a_layer(graph):
     scale = [
         tensor for tensor in graph.initializer if "scale" in tensor.name and "bias" not in tensor.name and tensor.dims
     ][-1]
-    scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) * np.float32(factor), scale.name))
+    scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) * 1.2, scale.name))
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", needs("openvino")])
@@ -66,7 +65,8 @@ def test_a_bad_fusion_is_the_runtimes_fault(kind, way, tmp_path, monkeypatch):
 def test_a_wrong_scale_in_the_file_is_not_blamed_on_the_runtime(tmp_path):
     module, x, file = made(Convolutional, "QDQ", tmp_path, per_channel=True, **NARROW)
     model = onnx.load(file)
-    scale_a_layer(model.graph, 2)
+    scale = next(tensor for tensor in model.graph.initializer if tensor.name == "head.weight_scale")
+    scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) * 2, scale.name))
     onnx.save(model, file)
     answers = runtime_of(module, x, f"onnxruntime:file={file}").questions
     assert answers["soundness"].status == "failed" and "bias" in answers["runtime"].detail

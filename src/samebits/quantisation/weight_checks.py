@@ -44,8 +44,8 @@ def _wrong_weight(match: Match) -> str | None:
         (weight == _over(groups, weight, "amin")) & (error > 0) & (source < 0)
     )
     if layer.format == "int4":
-        # Symmetric levels run from -8 to 7, and a scale may be negative, so either end of a group can lose a step.
-        clipped |= ((weight / step).abs().round() == 7) & (error * source < 0) & (error.abs() < 1 + ROUNDED / 10)
+        # Symmetric levels run from -8 to 7, and a scale may be negative, so groups with equal steps can end differently.
+        clipped |= ((weight / step).abs().round() == 7) & (error * source < 0) & (error.abs() < 3)
     clipped &= error.abs() > ROUNDED
     if (lost := float((weight - source)[clipped].norm() / source.norm())) > _MOST_CLIPPED:
         return f"its range cuts off {lost:.0%} of its weights' norm"
