@@ -1,6 +1,8 @@
 """Quantise modules and checkpoints with the real libraries."""
 
 import copy
+import json
+import shutil
 from functools import partial
 
 import torch
@@ -8,6 +10,7 @@ import transformers
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torchao import quantization as ao
 
@@ -34,6 +37,8 @@ def save_quantised(source, way, **options):
     if way in TORCHAO:
         load(source, quantization_config=transformers.TorchAoConfig(TORCHAO[way])).save_pretrained(folder, **options)
         return folder
+    if way == "fp8 blocks":
+        return _save_fp8_blocks(source, folder)
     model, scheme = load(source), preset_name_to_scheme(COMPRESSED[way], ["Linear"])
     scheme.weights.group_size = scheme.weights.group_size and 16
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"]))
@@ -44,6 +49,21 @@ def save_quantised(source, way, **options):
     compressor.compress_model(model)
     model.save_pretrained(folder, **options)
     compressor.update_config(folder)
+    return folder
+
+
+def _save_fp8_blocks(source, folder):
+    """Transformers' own fp8 format, which it writes only on a GPU."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    stored, config = load_file(source / "model.safetensors"), json.loads((source / "config.json").read_text())
+    for key in [key for key in stored if key.endswith("proj.weight")]:
+        blocks = stored[key].float().unflatten(1, (-1, 16)).unflatten(0, (-1, 16))
+        scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+        stored[key] = (blocks / scale).reshape(stored[key].shape).to(torch.float8_e4m3fn)
+        stored[f"{key}_scale_inv"] = scale[:, 0, :, 0].contiguous()
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    settings = transformers.FineGrainedFP8Config(weight_block_size=(16, 16), modules_to_not_convert=["lm_head"])
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings.to_dict()}))
     return folder
 
 

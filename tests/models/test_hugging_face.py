@@ -17,6 +17,7 @@ import samebits as sb
 from samebits.models.copying import private_copy
 from samebits.models.hf import load_pretrained
 from samebits.models.loading import load_served
+from samebits.models.vetting import vetted
 
 TOKENS = torch.tensor([[5, 9, 30, 7]])
 KERNEL = "someone/kernel"
@@ -162,7 +163,7 @@ class TestUntrustedSettings:
 
 
 class TestQuantisedCheckpoints:
-    @pytest.mark.parametrize("way", [*TORCHAO, *COMPRESSED])
+    @pytest.mark.parametrize("way", [*TORCHAO, *COMPRESSED, "fp8 blocks"])
     def test_it_is_served_as_transformers_loads_it(self, save, way, capsys):
         folder = save_quantised(save(), way)
         expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(TOKENS).logits
@@ -174,13 +175,16 @@ class TestQuantisedCheckpoints:
         hub(folder := save_quantised(save(), "int8", max_shard_size="50KB"), "a" * 40)
         assert torch.equal(load_served("hf:org/base")(TOKENS).logits, load_served(str(folder))(TOKENS).logits)
 
-    @pytest.mark.parametrize("way", ["int8", "int4 W4A16"])
+    def test_fp8_takes_no_kernel_from_the_hub_where_there_is_a_gpu(self, save):
+        settings = json.loads((save_quantised(save(), "fp8 blocks") / "config.json").read_text())
+        assert not settings["quantization_config"]["dequantize"]
+        assert vetted(settings, "config.json", transformers)["quantization_config"]["dequantize"]
+
+    @pytest.mark.parametrize("way", ["int8", "int4 W4A16", "fp8 blocks"])
     def test_as_the_model_it_is_sent_to_the_backends(self, save, way):
         folder = save_quantised(save(), way)
         with pytest.raises(sb.UsageError, match=f"give the float model as MODEL.*python:call={folder}"):
             sb.load_model(folder)
-        with pytest.raises(sb.UsageError, match=r"give the float model as MODEL.*from_callable"):
-            sb.compare(load_served(str(folder)), TOKENS, on=["eager", "eager"])
 
     @pytest.mark.parametrize(
         ("way", "before", "after", "named"),
@@ -194,6 +198,7 @@ class TestQuantisedCheckpoints:
             ("int8 W8A8", '"int-quantized"', '"CODE:Format"', "code.py:Format"),
             ("int8 W8A8", '"channel"', '"channel", "observer": "CODE:Observer"', "code.py:Observer"),
             ("int8 W8A8", '"transform_config": {}', '"transform_config": {"a": 1}', "transform_config"),
+            ("fp8 blocks", '"float"', '"ue8m0"', "scale_fmt"),
             ("int8 W8A8", '"compressed"', '"initialized"', "initialized"),
         ],
     )

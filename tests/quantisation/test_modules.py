@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 from quantised_modules import TORCHAO, HandWritten, hand_written, rounded, save_quantised, with_torchao
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from tiny_text import build_model, build_tokenizer
 from torch import nn
 from torchao import quantization as ao
@@ -92,11 +94,20 @@ class TestHonest:
 
 
 class TestMistakes:
+    def test_given_as_the_model_it_is_refused(self, net, x):
+        for served in (with_torchao(net, "int8"), torch.ao.quantization.quantize_dynamic(net)):
+            with pytest.raises(sb.UsageError, match=r"give the float model as MODEL.*from_callable"):
+                sb.compare(served, x, on=["eager", "eager"])
+
     @pytest.mark.parametrize("way", TORCHAO)
     def test_scales_that_are_a_quarter_off(self, net, x, way):
         served = with_torchao(net, way)
         served[3].weight.scale *= 1.25
         assert causes(compared(net, served, x)) == [("weights", "3")]
+
+    def test_declared_as_a_float_precision(self, net, x):
+        fault = side(compared(net, with_torchao(net, "int8"), x, "bf16")).fault
+        assert fault.kind == "precision" and "drop dtype=" in fault.message
 
     def test_shifted_groups(self, net, x):
         served = with_torchao(net, "int4")
@@ -196,10 +207,21 @@ class TestUnknownFormats:
 
 
 class TestLanguageModels:
-    @pytest.mark.parametrize("way", ["int8 dynamic", "int4 W4A16", "fp8 FP8_DYNAMIC"])
+    @pytest.mark.parametrize("way", ["int8 dynamic", "int4 W4A16", "fp8 FP8_DYNAMIC", "fp8 blocks"])
     def test_a_checkpoint_scores_and_decodes(self, language_model, way):
         served = f"python:call={save_quantised(language_model, way)}"
         assert_sound(sb.compare(language_model, PROMPTS, on=["eager", served], new_tokens=4), way.split()[0])
+
+    @pytest.mark.parametrize("way", ["int8", "int4 W4A16", "fp8 blocks"])
+    def test_a_wrong_scale_in_a_checkpoint_is_traced(self, language_model, way):
+        file, layer = save_quantised(language_model, way) / "model.safetensors", "model.layers.1.mlp.up_proj"
+        with safe_open(file, "pt") as stored:
+            header = stored.metadata()
+        tensors = load_file(file)
+        (key,) = (key for key in tensors if key.startswith(layer) and "scale" in key)
+        save_file(tensors | {key: tensors[key] * 1.25}, file, header)
+        result = sb.compare(language_model, PROMPTS, on=["eager", f"python:call={file.parent}"], new_tokens=4)
+        assert causes(result) == [("weights", layer)]
 
     def test_a_mistake_is_traced_to_its_layer(self, language_model):
         model = sb.load_model(language_model)

@@ -9,10 +9,16 @@ from samebits import ambient
 from samebits.backends.options import COMMON, Options, Parser
 from samebits.backends.runner import Evidence, Runner
 from samebits.errors import CannotRun, UsageError
+from samebits.floats import QUANTISED
 from samebits.inputs.call import Call
 from samebits.models.copying import private_copy
+from samebits.models.hf import is_checkpoint
 from samebits.models.loading import load_served
+from samebits.models.quantised_parts import dequantised_from, quantised_parts, quantiser_of
 from samebits.models.quantised_settings import RefusedQuantiser
+
+_OWN_INPUTS = "The served checkpoint got the model's inputs, so its own tokenizer or processor was not tested."
+_WEIGHTS_ONLY = "The fp8 checkpoint ran with dequantised weights. A GPU's kernels round the activations too."
 
 
 class _Name(str):
@@ -72,5 +78,21 @@ class Served(Runner):
             return self._target(*call.args, **call.kwargs)
 
     def evidence(self) -> Evidence:
-        precision = f"{self.precision} ({'declared' if 'dtype' in self.options else 'assumed'})"
-        return Evidence("your callable", precision, self.options.get("threads"), f"{self._calls} calls")
+        libraries = sorted({str(quantiser_of(part)) for part in quantised_parts(self.module).values()})
+        basis, lowered = "declared" if "dtype" in self.options else "assumed", None
+        if libraries and self.dtype in QUANTISED.values():
+            basis = ", ".join(libraries)
+        # torch.ao also packs float16 weights, which that declaration covers.
+        elif libraries and "dtype" in self.options and (libraries, self.dtype) != (["torch.ao"], torch.float16):
+            lowered = (
+                f"{libraries[0]}'s quantised layers in place of {self.precision}: drop dtype=, or serve it in float."
+            )
+        is_saved = isinstance(self.options["call"], str) and is_checkpoint(self.options["call"])
+        return Evidence(
+            "your checkpoint" if is_saved else "your callable",
+            f"{self.precision} ({basis})",
+            self.options.get("threads"),
+            f"{self._calls} calls",
+            lowered=lowered,
+            notes=[_OWN_INPUTS] * is_saved + [_WEIGHTS_ONLY] * bool(dequantised_from(self.module)),
+        )

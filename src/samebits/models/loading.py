@@ -45,6 +45,8 @@ def load_served(spec: str) -> Any:
         served = _loaded(spec, partial(hf.load_hf, served=True))
         # It may have been saved in another precision than the model.
         return casting_inputs(served.module, served.dtype)
+    if ":" not in spec:
+        raise UsageError(f"{spec!r} is nothing to call: write file.py:name, hf:ORG/NAME or a Hugging Face folder.")
     with ambient.seeded(0):
         return built(import_object(spec))
 

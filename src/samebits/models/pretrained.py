@@ -13,6 +13,7 @@ from samebits import ambient
 from samebits.errors import UsageError, printable
 from samebits.models.heads import Head
 from samebits.models.hub import hub_library
+from samebits.models.quantised_parts import DEQUANTISED_FROM
 from samebits.models.snapshot import Snapshot
 
 _TRAINING_ONLY = re.compile(r"(^|\.)(masked_spec_embed|mask_token|num_batches_tracked)$")
@@ -57,6 +58,8 @@ def load_partly(snapshot: Snapshot, head: Head, config: Any) -> tuple[Any, dict[
         if snapshot.quantiser() == "compressed-tensors" and not (report["missing_keys"] or report["mismatched_keys"]):
             # Every copy of it would otherwise do this in its first call.
             module.hf_quantizer.compressor.decompress_model(module)
+    if snapshot.quantiser() == "fp8":
+        setattr(module, DEQUANTISED_FROM, "fp8")
     module.name_or_path = module.config.name_or_path = snapshot.name
     other_head = bool(declared) and type(module).__name__.lower() != declared[0].lower()
     if unused := [key for key in report["unexpected_keys"] if not _is_spare(key, module, other_head)]:

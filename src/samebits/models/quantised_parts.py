@@ -4,6 +4,8 @@ from torch import nn
 
 from samebits.errors import UsageError
 
+DEQUANTISED_FROM = "_samebits_dequantised_from"
+"""The attribute that holds the format of a checkpoint whose layers were loaded as plain floats."""
 _LIBRARIES = {
     "torchao.": "torchao",
     "torch.ao.nn.quantized.": "torch.ao",
@@ -43,6 +45,10 @@ def quantised_parts(module: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
+def dequantised_from(module: nn.Module) -> str | None:
+    return next((vars(part)[DEQUANTISED_FROM] for part in module.modules() if DEQUANTISED_FROM in vars(part)), None)
+
+
 def not_a_model(name: str, quantiser: object, spelling: str) -> UsageError:
     return UsageError(
         f"{name} is quantised by {quantiser}, so it cannot be its own reference: give the float model as MODEL, "
@@ -51,6 +57,7 @@ def not_a_model(name: str, quantiser: object, spelling: str) -> UsageError:
 
 
 def require_float(module: nn.Module, name: str, source: str | None) -> None:
-    if part := next(iter(quantised_parts(module).values()), None):
+    part = next(iter(quantised_parts(module).values()), None)
+    if part is not None:
         spelling = f"python:call={source}" if source else "Backend.from_callable(module)"
         raise not_a_model(name, quantiser_of(part), spelling)

@@ -1,6 +1,6 @@
 """The quantisers that an untrusted checkpoint may name, and the settings that it may give them.
 
-Both libraries would do more if asked: torchao calls whatever a `_type` names in its modules, and compressed-tensors
+The libraries would do more if asked: torchao calls whatever a `_type` names in its modules, and compressed-tensors
 imports a `format` that is written as `file.py:name`. So only the names that are listed here reach them.
 """
 
@@ -15,7 +15,7 @@ import torch
 from samebits.errors import UsageError, optional_module
 from samebits.models.hub import hub_library
 
-LIBRARIES = {"torchao": "torchao", "compressed-tensors": "compressed_tensors"}
+LIBRARIES = {"torchao": "torchao", "compressed-tensors": "compressed_tensors", "fp8": "accelerate"}
 """The package that loads each `quant_method`."""
 
 _TORCHAO_KEYS = ("quant_type", "modules_to_not_convert", "include_input_output_embeddings", "untie_embedding_weights")
@@ -34,6 +34,8 @@ _NUMBER_KEYS = (
     *("num_bits", "type", "symmetric", "group_size", "strategy", "block_structure", "dynamic", "actorder"),
     *("scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
 )
+_FP8_KEYS = ("activation_scheme", "weight_block_size", "modules_to_not_convert", "ignored_layers", "dequantize")
+_FP8_DEFAULTS = {"fmt": "e4m3", "scale_fmt": "float", "expert_dtype": "fp8"}
 _WORD = re.compile(r"(torch\.)?\w+")
 
 
@@ -47,14 +49,16 @@ class RefusedQuantiser(UsageError):
         )
 
 
-def check_quantisation(settings: Any, source: str) -> None:
-    """Refuse a `quantization_config`, unless it is known to load on a CPU with no code and no download."""
+def vetted_quantisation(settings: Any, source: str) -> dict[str, Any]:
+    """A `quantization_config` that is known to load on a CPU, with no code and no download. Any other is refused."""
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     if not isinstance(method, str) or method not in LIBRARIES:
         raise RefusedQuantiser(source, f"the method {method!r:.80}")
-    requests = _torchao_requests(settings) if method == "torchao" else _compressed_requests(settings)
-    if request := next(requests, None):
+    requests = {"torchao": _torchao_requests, "compressed-tensors": _compressed_requests, "fp8": _fp8_requests}
+    if request := next(requests[method](settings), None):
         raise RefusedQuantiser(source, f"{method}'s {request}")
+    # Where it sees a GPU, Transformers would otherwise take its fp8 kernels from the Hub.
+    return dict(settings) | ({"dequantize": True} if method == "fp8" else {})
 
 
 def check_stored_tensors(file: Path, source: str) -> None:
@@ -75,6 +79,11 @@ def _other_keys(settings: Any, known: tuple[str, ...]) -> Iterator[str]:
         yield f"setting {settings!r:.80}"
     else:
         yield from (f"setting {key!r:.80}" for key, value in settings.items() if value and key not in known)
+
+
+def _fp8_requests(settings: dict[str, Any]) -> Iterator[str]:
+    changed = {key: value for key, value in settings.items() if value != _FP8_DEFAULTS.get(key)}
+    return _other_keys(changed, ("quant_method", *_FP8_KEYS))
 
 
 def _torchao_requests(settings: dict[str, Any]) -> Iterator[str]:

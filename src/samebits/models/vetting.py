@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from samebits.errors import UsageError, printable
-from samebits.models.quantised_settings import check_quantisation
+from samebits.models.quantised_settings import vetted_quantisation
 
 OWN_FUNCTION = "if you trust it, build the model in a function and name file.py:function"
 
@@ -52,7 +52,7 @@ def vetted(settings: Any, source: str, transformers: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
     if settings.get("quantization_config"):
-        check_quantisation(settings["quantization_config"], source)
+        settings = settings | {"quantization_config": vetted_quantisation(settings["quantization_config"], source)}
     for key, value in settings.items():
         if request := _request(key, value, settings, transformers):
             raise UsageError(

@@ -115,7 +115,7 @@ def read_torch_ao(name: str, part: Any) -> QuantisedLayer:
     """What `torch.ao.quantization.quantize_dynamic` makes of a linear layer or an embedding."""
     is_linear = type(part) is torch.ao.nn.quantized.dynamic.Linear
     if not (is_linear or type(part) is torch.ao.nn.quantized.Embedding):
-        raise UnknownFormat(part._get_name())
+        raise UnknownFormat(f"{'dynamic' if 'dynamic' in type(part).__module__ else 'static'} {type(part).__name__}")
     if not (weight := part.weight()).is_quantized:
         raise UnknownWidth("packed float16")
     whole = weight.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric)

@@ -14,7 +14,7 @@ from samebits.backends.served import Served, served_object
 from samebits.errors import CannotRun, printable
 from samebits.models.copying import casting_inputs, inference_view, private_copy
 from samebits.models.model import Model, main_device, main_dtype
-from samebits.models.quantised_parts import quantised_parts, quantiser_of
+from samebits.models.quantised_parts import dequantised_from, quantised_parts, quantiser_of
 from samebits.quantisation.flaws import Flaw
 from samebits.quantisation.layers import Format, QuantisedLayer
 from samebits.quantisation.matching import Match
@@ -43,11 +43,11 @@ class QuantisedModule(QuantisedModel):
     def open(cls, backend: Backend, model: Model) -> "QuantisedModule | None":
         if backend.runner is not Served or not isinstance(served := served_object(backend.options), nn.Module):
             return None
-        if not (backend.format or quantised_parts(served)):
+        if not ((declared := dequantised_from(served) or backend.format) or quantised_parts(served)):
             return None
         root, sources = _common_root(served, inference_view(model.module))
         opened = cls(backend, served, root, sources)
-        opened._read(backend.format)
+        opened._read(declared)
         if not opened.layers:
             return None
         opened.flaws = opened._changed_outside(model)
@@ -133,19 +133,21 @@ class QuantisedModule(QuantisedModel):
     def recipe(self, names: Sequence[str]) -> str:
         parts, quantised = self.parts, {layer.name for layer in self.layers}
         library = LIBRARIES.get(str(quantiser_of(parts[self.layers[0].name])))
-        if library is None:
+        if library is None and not dequantised_from(self.served):
             return f"keep_in_float={list(names)}"
         every = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding)
         classes = tuple(kind for kind in every if any(isinstance(self.sources.get(name), kind) for name in quantised))
         already = [name for name, part in parts.items() if isinstance(part, classes) and name not in quantised]
+        if library is None:
+            return f"modules_to_not_convert={[*names, *already]}"
         return library.recipe([*names, *already], [kind.__name__ for kind in classes])
 
     def with_float(self, matches: Sequence[Match], folder: Path) -> Backend:
         return self._serving(self._restored(matches, None))
 
     def unquantised(self, matches: Sequence[Match], module: nn.Module, folder: Path) -> tuple[Backend, float | None]:
-        """In float32 where the libraries' layers allow, as half precision's noise would hide a mistake."""
-        if self.precision == torch.float32 or self.probed:
+        """In float32, as half precision's noise would hide a mistake, unless the user's own code may cast."""
+        if self.precision == torch.float32 or self.probed or self.root:
             return self.with_float(matches, folder), 0.0
         return self._serving(casting_inputs(self._restored(matches, torch.float32), torch.float32)), 0.0
 
