@@ -44,7 +44,7 @@ def _wrong_weight(match: Match) -> str | None:
         (weight == _over(groups, weight, "amin")) & (error > 0) & (source < 0)
     )
     if layer.format == "int4":
-        # Symmetric levels run from -8 to 7, and a scale may be negative, so groups with equal steps can end differently.
+        # Symmetric levels run from -8 to 7, and a scale may be negative, so groups of equal steps can end apart.
         clipped |= ((weight / step).abs().round() == 7) & (error * source < 0) & (error.abs() < 3)
     clipped &= error.abs() > ROUNDED
     if (lost := float((weight - source)[clipped].norm() / source.norm())) > _MOST_CLIPPED:
