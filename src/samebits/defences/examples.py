@@ -14,9 +14,8 @@ from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.models.model import Model, main_device
 from samebits.models.text import Encoded
 from samebits.tasks.driving import Batch
-from samebits.tasks.jobs import encode, one_batch, text_of
+from samebits.tasks.jobs import encode, scoring_batch
 from samebits.tasks.prompt_batches import BATCH, grouped
-from samebits.tasks.prompting import Generate
 from samebits.tasks.task import Task, scores
 
 
@@ -59,10 +58,7 @@ def plainly(module: nn.Module, call: Call) -> Any:
 
 def prompt_example(model: Model, prompts: Sequence[Prompt], steps: int = 1) -> Example:
     """A language model scores the first `steps` tokens of its own reply."""
-    batch, text = one_batch(model, prompts, steps), text_of(model)
-    if text.kind == "causal" and steps > 1:
-        writing = batch.with_arguments(procedure=Generate.of(text, steps, False))
-        batch = batch.with_arguments(tokens=plainly(model.module, writing.call)["tokens"])
+    batch = scoring_batch(model, prompts, steps)
     return Example(batch.call, batch.prompts)
 
 

@@ -6,18 +6,24 @@ from typing import Any
 
 import torch
 
+from samebits.backends.backend import Backend
 from samebits.backends.options import Options
-from samebits.comparison.results import Pair
+from samebits.comparison.comparing import compare_inputs
+from samebits.comparison.results import Comparison, Pair
 from samebits.errors import CannotRun
 from samebits.execution.testbed import Testbed
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import Prompt, are_prompts, read_prompts
 from samebits.models.model import Model
-from samebits.tasks.jobs import encode, one_batch
+from samebits.tasks.driving import Decoding
+from samebits.tasks.jobs import encode, one_batch, scoring_batch
 from samebits.tasks.prompt_batches import BATCH, grouped
+from samebits.tasks.table import AnswerLike
 
 MOST_KEPT = 2**28
 """In bytes. Python inputs may be read only once, so their first calls are kept for the search."""
+_REPLY = 8
+"""In tokens."""
 _LARGE = 2**18
 """In elements. Every layer's input is recorded, so a larger call is first tried on one sample."""
 
@@ -25,8 +31,10 @@ _LARGE = 2**18
 class Inputs:
     """Inputs that a comparison reads, and that can then give the call that held a sample."""
 
-    def __init__(self, testbed: Testbed, inputs: object, limit: int | None) -> None:
-        self._testbed, self._limit = testbed, limit
+    def __init__(
+        self, testbed: Testbed, inputs: object, limit: int | None, task: AnswerLike, decoding: Decoding
+    ) -> None:
+        self._testbed, self._limit, self._task, self._decoding = testbed, limit, task, decoding
         self._prompts = read_prompts(inputs, limit) if are_prompts(inputs, testbed.model.text) else None
         self._kept: list[Call] | None = None
         self.given, self._read = inputs, 0
@@ -42,6 +50,28 @@ class Inputs:
                 kept.append(call)
                 size += sum(each.numel() * each.element_size() for each in call.tensors.values())
             yield call
+
+    def compare_again(self, first: Backend, second: Backend, model: Model | None = None) -> Comparison:
+        """Compare two other backends on the same inputs, or on as many of them as were kept."""
+        inputs = self._prompts or (self.given if self._kept is None else iter(self._kept))
+        testbed = self._testbed.only([first, second])
+        testbed.model = model or testbed.model
+        return compare_inputs(testbed, inputs, self._limit, self._task, self._decoding)
+
+    def first_calls(self, samples: int) -> Iterator[Call]:
+        """Calls that hold the first few samples. A language model scores the start of its own reply."""
+        model = self._testbed.model
+        if self._prompts is not None:
+            prompts, steps = self._prompts[:samples], min(_REPLY, self._decoding.new_tokens)
+            for group in grouped(range(len(prompts)), encode(model, prompts, steps), BATCH):
+                with torch.no_grad():
+                    batch = scoring_batch(model, [prompts[sample] for sample in group], steps)
+                yield batch.call
+            return
+        for call in self._testbed.calls(self.given, self._limit)[0] if self._kept is None else self._kept:
+            yield call if call.samples <= samples else call.take(slice(samples))
+            if (samples := samples - call.samples) <= 0:
+                return
 
     def is_only(self, call: Call) -> bool:
         """Whether the comparison ran on this very call and no other."""

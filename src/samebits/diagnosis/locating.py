@@ -7,19 +7,24 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from samebits import defaults, progress
 from samebits.backends.backend import Backend, BackendLike
 from samebits.backends.eager import Eager
 from samebits.backends.exported import Exported
 from samebits.backends.options import FOR_PROMPTS
 from samebits.comparison.comparing import DEFAULT_BACKENDS, compare_inputs
+from samebits.comparison.gates import Limits
 from samebits.comparison.results import WORST_FIRST, Comparison, SideResult
 from samebits.diagnosis.choosing import Inputs, telling_sample
 from samebits.diagnosis.fixes import find_fix
 from samebits.diagnosis.inquiry import Lead, leads
+from samebits.diagnosis.keeping import Goal, QuantisedSide
+from samebits.diagnosis.overflow import keep_in_float32
 from samebits.diagnosis.patching import patch
 from samebits.diagnosis.profiling import measure
-from samebits.diagnosis.results import Location
+from samebits.diagnosis.results import Location, listed
 from samebits.diagnosis.scripts import write_script
 from samebits.diagnosis.shrinking import shrunk
 from samebits.diagnosis.stages import Remedy, find_stage, lowered_precision
@@ -49,6 +54,10 @@ def locate(
     seed: int = 0,
     new_tokens: int = defaults.NEW_TOKENS,
     decode: int | str = defaults.DECODE,
+    max_flip_rate: float | None = None,
+    max_kl: float | None = None,
+    max_accuracy_drop: float | None = None,
+    keep: int | None = None,
     budget: float | None = None,
     isolate: bool = False,
     timeout: float = defaults.TIMEOUT,
@@ -56,24 +65,35 @@ def locate(
 ) -> Location:
     """Compare, then find the layer, the operator and the stage at which the worst pair of backends parts.
 
+    For a quantised backend, find the fewest layers to keep in float that meet the `max_` limits, or with none that
+    remove half the damage. With `keep`, that many layers are kept.
+
     After `budget` seconds past the comparison, no further compilation starts, and the result lists what is missing.
     """
     task, decoding = parse_task(answer), Decoding(new_tokens, decode)
+    goal = Goal(Limits(max_flip_rate, max_kl, max_accuracy_drop), keep)
     with open_testbed(model, on, seed=seed, isolate=isolate, timeout=timeout) as testbed:
-        source = Inputs(testbed, inputs, limit)
-        comparison = compare_inputs(testbed, source.given, limit, task, decoding)
+        source = Inputs(testbed, inputs, limit, task, decoding)
+        comparison = compare_inputs(testbed, source.given, limit, task, decoding).allowing(goal.limits)
         if on_verdict is not None:
             on_verdict(comparison)
-        return locate_compared(testbed, comparison, source, seed, math.inf if budget is None else budget, isolate)
+        seconds = math.inf if budget is None else budget
+        return locate_compared(testbed, comparison, source, seed, seconds, isolate, keep)
 
 
 def locate_compared(
-    testbed: Testbed, comparison: Comparison, source: Inputs, seed: int, budget: float, isolate: bool
+    testbed: Testbed,
+    comparison: Comparison,
+    source: Inputs,
+    seed: int,
+    budget: float,
+    isolate: bool,
+    keep: int | None = None,
 ) -> Location:
     crashed = any(fault.kind == "crash" for fault in comparison.faults)
     with closing(Lab(seed, time.monotonic() + budget, testbed.timeout, isolate and crashed)) as lab:
         search = _Search(testbed, comparison, lab)
-        search.run(source)
+        search.run(source, Goal(comparison.pairs[0].limits, keep))
         return replace(search.found, builds=lab.builds)
 
 
@@ -82,10 +102,12 @@ class _Search:
 
     def __init__(self, testbed: Testbed, comparison: Comparison, lab: Lab) -> None:
         self._model, self._lab = testbed.model, lab
-        pairs = zip(comparison.pairs, testbed.backends[1:], strict=True)
+        # A limit that the samples cannot decide is no reason to stop.
+        pairs = zip(comparison.allowing(Limits()).pairs, testbed.backends[1:], strict=True)
         self._pair, second = min(pairs, key=lambda each: (WORST_FIRST.index(each[0].verdict), not each[0].flips))
         self._backends = testbed.backends[0], second
-        self._place = 0 if self._pair.first.fault else 1
+        only_first_quantised = self._pair.first.format and not (self._pair.second.format or self._pair.second.fault)
+        self._place = 0 if self._pair.first.fault or only_first_quantised else 1
         self._side: SideResult = (self._pair.first, self._pair.second)[self._place]
         self._both_faulty = bool(self._pair.first.fault and self._pair.second.fault)
         trusted = _UNFUSED if self._both_faulty else self._backends[1 - self._place].label
@@ -106,17 +128,49 @@ class _Search:
             reason = str(error) if isinstance(error, SamebitsError) else f"{brief(error)}."
             self.found.skipped.append(f"{what}: {reason}")
 
-    def run(self, source: Inputs) -> None:
+    def run(self, source: Inputs, goal: Goal) -> None:
+        if goal.count and not self._side.format:
+            self.found.notes.append(f"keep (--keep) had no effect, as {self._side.label} is not quantised.")
         if self._pair.verdict == "inconclusive":
             self.found.skipped.append("everything, as the comparison is inconclusive.")
         if self._pair.verdict in ("identical", "inconclusive"):
             return
         if self._both_faulty:
             self.found.notes.append(f"Both backends are at fault. This is about {self._side.label}.")
+        if self._side.format:
+            with self._step("the faulty layer" if self._side.fault else "the layers to keep in float"):
+                self._take_quantised_apart(source, goal)
+            return
         with self._step("the cause"):
             self._note_batching()
             self._open(source)
+            self._keep_in_float32(source)
             self._explain()
+
+    def _take_quantised_apart(self, source: Inputs, goal: Goal) -> None:
+        """Every quantised layer is further from its float one than rounding explains, so none is run alone."""
+        backend, fault = self._backends[self._place], self._side.fault
+        if backend.is_recording:
+            raise CannotRun(_RECORDED)
+        if fault and not fault.causes:
+            raise CannotRun("no check traced this fault to a layer.")
+        if not fault and (self._place == 0 or self._pair.first.format):
+            raise CannotRun("the loss is measured against the first backend: name a float one first.")
+        is_sound = not (self._both_faulty or (self._pair.first.format and self._pair.second.format))
+        trusted = self._backends[1 - self._place] if is_sound else Backend.parse("eager")
+        side = QuantisedSide(backend, trusted, self._model, source, self._lab.check_time)
+        if fault:
+            self._add(culprit=(culprit := side.culprit(fault)))
+            self._add(culprit=side.confirmed(culprit))
+            return
+        self._add(damage=side.damage())
+        if side.unranked:
+            self.found.notes.append(f"Not ranked, as the model has no layer for them: {listed(side.unranked)}.")
+        self._add(
+            kept=side.keep(
+                self.found.damage, goal, replace(self._pair, limits=goal.limits), self.found.comparison.samples
+            )
+        )
 
     def _note_batching(self) -> None:
         """Both backends get the same call, so what batching does to the outputs cannot show in any layer."""
@@ -170,6 +224,11 @@ class _Search:
         reason = outcome.doubt or "it needs earlier calls or a KV cache."
         raise CannotRun(f"the fault does not show in one plain call of the model: {reason}")
 
+    def _keep_in_float32(self, source: Inputs) -> None:
+        if self._side.fault and self._side.fault.kind == "nonfinite" and self._suspect.working == torch.float16:
+            with self._step("the layers to keep in float32"):
+                self._add(kept=keep_in_float32(self._model, self._suspect, self._call, source))
+
     def _explain(self) -> None:
         suspect, hints, measurement = self._suspect, list[Visit](), None
         other = self._backends[1 - self._place]
@@ -188,6 +247,9 @@ class _Search:
         else:
             with self._step("the module"):
                 lead = self._find_module(hints)
+        if self.found.kept and self.found.kept.met:
+            # An overflow is no bug in a backend, so there is no stage to blame and nothing to report.
+            return
         if lead is not None:
             self._follow(lead)
         elif measurement is not None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from samebits.comparison.results import Comparison, Fault, Verdict
-from samebits.results import document, plain
+from samebits.results import Rate, document, plain
 
 Kind = Literal["feed-forward", "attention", "norm", "embedding", "other"]
 
@@ -133,6 +133,60 @@ class Fix:
 
 
 @dataclass(frozen=True)
+class Damage:
+    """A quantised layer's share of the outputs' squared error, or for a language model of their KL divergence."""
+
+    name: str
+    """As the quantiser names it."""
+    module: str | None
+    """As `named_modules()` does, if it is a module of the model."""
+    share: float
+    """Negative if its error cancels that of other layers."""
+
+    @property
+    def title(self) -> str:
+        return self.module or self.name
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What a run of the model lost with some of its most damaging layers in float."""
+
+    kept: int
+    damage: float
+    """A language model's mean KL divergence, and otherwise the squared error over the squared output."""
+    flip_rate: Rate | None
+    met: bool
+
+
+@dataclass(frozen=True)
+class KeptLayers:
+    """Layers to keep in a wider format, and what a comparison of that model found."""
+
+    precision: str
+    layers: list[str]
+    """By the names that the quantiser, or `named_modules()`, gives them."""
+    lines: str
+    """Code that keeps them."""
+    limit: str
+    met: bool
+    """Whether the model with these layers kept ran, was cleared, and stayed within `limit`."""
+    samples: int
+    outcome: str
+    curve: list[Loss] = field(default_factory=list)
+    """For a quantised backend, every number of layers that was run."""
+
+    def __str__(self) -> str:
+        if not self.layers:
+            return f"No layer needs to be kept in {self.precision}. {self.outcome}"
+        which = f"{len(self.layers)} layer{'s' * (len(self.layers) != 1)} in {self.precision} ({listed(self.layers)})"
+        run = f"running that model on {self.samples:,} sample{'s' * (self.samples != 1)}"
+        if self.met:
+            return f"Keep {which}. Verified by {run}, with {self.limit} as the limit. {self.outcome}"
+        return f"The limit of {self.limit} is not met with {which}, as {run} showed. {self.outcome}"
+
+
+@dataclass(frozen=True)
 class Location:
     comparison: Comparison
     backends: tuple[str, str]
@@ -146,6 +200,9 @@ class Location:
     """The fewest that show the fault together, in the order in which they run."""
     stage: Stage | None = None
     fix: Fix | None = None
+    damage: list[Damage] = field(default_factory=list)
+    """For a quantised backend, its layers in the order in which they run."""
+    kept: KeptLayers | None = None
     script: str | None = None
     """A program that showed the fault in a fresh process, without samebits."""
     builds: int = 0
@@ -167,9 +224,11 @@ class Location:
 
     @property
     def module(self) -> str | None:
-        """A name from `named_modules()`: the faulty one, or under rounding the one that contributes most."""
+        """A name from `named_modules()`: the faulty one, or else the one that contributes most."""
         if self.culprit:
             return self.culprit.module
+        if self.damage:
+            return max(self.damage, key=lambda layer: layer.share).title
         coarse = self.stage is not None and self.stage.name == "precision"
         if self.profile is None or not (self.verdict == "rounding" or coarse):
             return None
@@ -186,16 +245,25 @@ class Location:
     @property
     def unanswered(self) -> bool:
         """The backends differ, and they could not be taken apart."""
+        if self.damage:
+            return self.kept is None
         return self.verdict != "identical" and not (self.culprit or self.profile)
 
     @property
     def summary(self) -> str:
         trusted, suspect = self.backends
+        if self.culprit and self.confirmed and self.culprit.fault.causes:
+            return (
+                f"Located in {self.culprit}. Confirmed both ways: a check of that layer shows the fault on {suspect}, "
+                "and the model with only that layer in float has none."
+            )
         if self.culprit and self.confirmed:
             return (
                 f"Located in {self.culprit}. Confirmed both ways: that part alone shows the fault on {suspect}, "
                 f"and the model with only that part on {trusted} does not."
             )
+        if self.culprit and self.culprit.fault.causes:
+            return f"Not confirmed: a check of {self.culprit} shows the fault on {suspect}, but {self.culprit.doubt}"
         if self.culprit:
             return f"Not confirmed: {self.culprit} shows a fault alone on {suspect}, but {self.culprit.doubt}"
         if self.module is not None:
@@ -208,19 +276,34 @@ class Location:
 
     @property
     def details(self) -> list[str]:
-        lines = [f"Alone, it has {self.culprit.fault.message}."] if self.culprit else []
+        lines = (
+            [f"Alone, it has {self.culprit.fault.message}."] if self.culprit and not self.culprit.fault.causes else []
+        )
         lines += [f"Operator: {each}" for each in self.operators]
         if self.stage:
             lines.append(f"Stage: {self.stage.name}. {self.stage.detail}")
         if self.fix:
             cost = f" A call then takes {self.fix.cost:.2f} times as long." if self.fix.cost else ""
             lines.append(f"Fix, verified on the whole model: {self.fix.title}.{cost}")
-        return lines
+        return [*lines, str(self.kept)] if self.kept else lines
+
+    @property
+    def code(self) -> str:
+        """The lines to paste."""
+        if self.fix:
+            return self.fix.lines
+        return self.kept.lines if self.kept and self.kept.met else ""
 
     @property
     def next_step(self) -> str:
         if self.fix:
             return "Paste the fix, and run samebits compare on all your inputs again."
+        if self.code:
+            return "Convert the model again with the printed lines, and run samebits compare on what you will serve."
+        if self.culprit and self.culprit.fault.causes:
+            return self.culprit.fault.causes[0].fix
+        if self.damage and self.kept and not self.kept.met:
+            return "Give more samples if a limit is undecided. If not, loosen it or quantise fewer kinds of operator."
         if self.culprit:
             return f"Rewrite that part, or serve it on {self.backends[0]}" + (
                 ", and attach the script to a bug report." if self.script else "."
@@ -235,7 +318,7 @@ class Location:
 
     @property
     def explanation(self) -> list[str]:
-        fix = [f"    {line}" for line in self.fix.lines.splitlines()] if self.fix else []
+        fix = [f"    {line}" for line in self.code.splitlines()]
         return [self.summary, *self.details, *fix, *self.notes]
 
     def to_dict(self) -> dict[str, Any]:

@@ -39,10 +39,15 @@ class Match:
         return found.fitting(self.source.bias.float().cpu(), self.layer.bias)
 
     @property
+    def module(self) -> str | None:
+        """The model's name for the layer. One that is read from an ONNX file has none of its own."""
+        return None if self.source.name.startswith("weights.") else self.source.name or None
+
+    @property
     def title(self) -> str:
         """The quantiser's name for the layer, and the model's where that is another."""
-        own, source = self.layer.name, self.source.name
-        return own if source in ("", own) or source.startswith("weights.") else f"{own} ({source})"
+        own = self.layer.name
+        return own if self.module in (None, own) else f"{own} ({self.module})"
 
     @property
     def weight(self) -> Tensor:

@@ -47,6 +47,10 @@ class QuantisedModel(ABC):
     def recipe(self, names: Sequence[str]) -> str:
         """The quantiser's own argument that keeps these layers in float."""
 
+    def instructions(self, names: Sequence[str]) -> str:
+        """The recipe, with whatever else the runtime needs to leave these layers in float."""
+        return self.recipe(names)
+
     @abstractmethod
     def with_float(self, matches: Sequence[Match], folder: Path) -> Backend:
         """This backend with those layers in float: each has its match's `weight` and `bias`, as the recipe would.

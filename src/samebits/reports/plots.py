@@ -9,11 +9,12 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
 from samebits.chimeras.results import Pockets
 from samebits.comparison.results import Comparison, Pair
-from samebits.diagnosis.results import Profile
+from samebits.diagnosis.results import Location, Profile
 from samebits.errors import printable
 from samebits.inputs.pictures import chimera_png
 
@@ -121,6 +122,37 @@ def dimensions(profile: Profile) -> str | None:
         extent=extent,
     )
     figure.colorbar(image, label="added / typical value", extend="max" if np.isinf(cells).any() else "neither")
+    axes.locator_params("x", integer=True)
+    return _rendered(figure, axes)
+
+
+def damage(location: Location) -> str | None:
+    if not location.damage:
+        return None
+    figure, axes = _axes("quantised layer, in the order of running", "share of the damage")
+    kept = location.kept.layers if location.kept else []
+    for label, is_kept, colour in (("kept in float", True, "tab:orange"), ("left quantised", False, "tab:blue")):
+        places = [place for place, layer in enumerate(location.damage) if (layer.name in kept) == is_kept]
+        if places:
+            axes.bar(places, [location.damage[place].share for place in places], color=colour, label=label)
+    axes.axhline(0, color="black", linewidth=0.6)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.locator_params("x", integer=True)
+    return _rendered(figure, axes)
+
+
+def loss(location: Location) -> str | None:
+    curve = location.kept.curve if location.kept else []
+    if not curve or not 0 < curve[0].damage < np.inf:
+        return None
+    figure, axes = _axes("layers kept in float, the most damaging first", "damage left")
+    shares = sorted((layer.share for layer in location.damage), reverse=True)[: max(10, 2 * curve[-1].kept)]
+    axes.plot(1 - np.cumsum([0, *shares]), "--", color="grey", label="from the shares")
+    for label, met, style in (("run: limit not met", False, "rx"), ("run: limit met", True, "go")):
+        if runs := [(run.kept, run.damage / curve[0].damage) for run in curve if run.met == met]:
+            axes.plot(*zip(*runs, strict=True), style, label=label, clip_on=False)
+    axes.set_ylim(0, None)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.locator_params("x", integer=True)
     return _rendered(figure, axes)
 

@@ -139,6 +139,30 @@ def shares(result: Location) -> Table:
     return Table(["share of the final difference", "on the same input", "on each backend's own input"], rows)
 
 
+def damage(result: Location, most: int) -> Table:
+    kept = result.kept.layers if result.kept else []
+    ranked = sorted(enumerate(result.damage), key=lambda placed: -placed[1].share)[: max(most, len(kept))]
+    rows = [
+        [
+            f"{place}: {layer.title}",
+            "" if layer.name == layer.title else layer.name,
+            f"{layer.share:z.1%}",
+            "yes" if layer.name in kept else "",
+        ]
+        for place, layer in ranked
+    ]
+    header = ["layers that do most damage", "the quantiser's name", "share", "kept in float"]
+    return _without_empty_columns(Table(header, rows))
+
+
+def losses(result: Location) -> Table:
+    rows = [
+        [str(run.kept), f"{run.damage:.3g}", _share(run.flip_rate), "yes" if run.met else "no"]
+        for run in (result.kept.curve if result.kept else [])
+    ]
+    return _without_empty_columns(Table(["layers in float", "damage", "changed answers", "meets the limit"], rows))
+
+
 def _without_empty_columns(table: Table) -> Table:
     kept = [place for place in range(len(table.header)) if any(row[place] for row in table.rows)]
     return Table([table.header[place] for place in kept], [[row[place] for place in kept] for row in table.rows])

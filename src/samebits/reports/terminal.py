@@ -86,6 +86,8 @@ class Terminal:
         self.lines(rest)
         self.table(tables.layers(result, _LAYERS_SHOWN))
         self.table(tables.shares(result))
+        self.table(tables.damage(result, _LAYERS_SHOWN))
+        self.table(tables.losses(result))
 
     def scan(self, result: Scan, brief: bool = False) -> None:
         self.line(result.summary, _STYLES["fault" if result.suspicious else result.verdict or "rounding"])

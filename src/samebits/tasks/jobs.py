@@ -2,16 +2,18 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from samebits.errors import UsageError
-from samebits.inputs.call import Call, join
+from samebits.inputs.call import Call, Forward, join
 from samebits.inputs.prompts import Prompt
 from samebits.models.model import Model
 from samebits.models.text import Encoded, Text
 from samebits.tasks.driving import Batch, Decoding, Job
 from samebits.tasks.prompt_batches import prompt_batch, prompt_batches
+from samebits.tasks.prompting import Generate
 from samebits.tasks.table import own_task
 
 
@@ -36,6 +38,21 @@ def one_batch(model: Model, prompts: Sequence[Prompt], new_tokens: int = 0) -> B
     return (
         batch.with_arguments(tokens=torch.zeros(len(prompts), 1, dtype=torch.long)) if text.kind == "causal" else batch
     )
+
+
+def batched(forward: Forward, call: Call) -> Any:
+    """A call's result from plain calls of the model, batched as a backend would batch them."""
+    return forward(call) if call.procedure is None else call.procedure.serve(forward, call, {})
+
+
+def scoring_batch(model: Model, prompts: Sequence[Prompt], steps: int) -> Batch:
+    """Like `one_batch`, but a language model scores the first `steps` tokens of its own reply."""
+    batch, text = one_batch(model, prompts, steps), text_of(model)
+    if text.kind != "causal" or steps == 1:
+        return batch
+    writing = batch.with_arguments(procedure=Generate.of(text, steps, False)).call
+    written = batched(lambda step: step.to(device=model.device).on(model.module), writing)
+    return batch.with_arguments(tokens=written["tokens"])
 
 
 def prompt_job(model: Model, prompts: Sequence[Encoded], sizes: Collection[int], decoding: Decoding, seed: int) -> Job:

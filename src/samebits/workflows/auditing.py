@@ -47,7 +47,7 @@ def audit(
     limits = Limits(max_flip_rate, max_kl, max_accuracy_drop)
     task, decoding = parse_task(answer), Decoding(new_tokens, decode)
     with open_testbed(model, on, seed=seed, isolate=isolate, timeout=timeout) as testbed:
-        source = Inputs(testbed, as_searched(inputs, testbed.model, limit), limit)
+        source = Inputs(testbed, as_searched(inputs, testbed.model, limit), limit, task, decoding)
         comparison = compare_inputs(testbed, source.given, limit, task, decoding).allowing(limits)
         if on_verdict is not None:
             on_verdict(comparison)
