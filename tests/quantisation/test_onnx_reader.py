@@ -47,7 +47,7 @@ def test_layers_are_read_matched_and_put_back_as_the_recipe_would(kind, way, set
         assert 0.3 < (run_twin(module, call, matching.matches) - module(x)).norm() / lost < 3
     kept = matching.matches[1:2]
     recipe = eval(f"dict({found.recipe([match.layer.name for match in kept])})")
-    redone = run(f"onnxruntime:file={quantised(source, way, x, **settings, **recipe)}")
+    redone = run(f"onnxruntime:without=WeightBiasQuantization,file={quantised(source, way, x, **settings, **recipe)}")
     assert (run(found.with_float(kept, tmp_path)) - redone).norm() < 0.3 * lost
 
 

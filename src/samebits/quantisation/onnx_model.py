@@ -27,6 +27,7 @@ from samebits.quantisation.onnx_layers import QUANTISED, LayeredGraph
 from samebits.quantisation.onnx_restoring import Restorer
 from samebits.quantisation.range_checks import Activation
 
+_REQUANTISER = "WeightBiasQuantization"
 _UNKNOWN = {"MatMulBnb4": "bitsandbytes' NF4 or FP4", "MatMulFpQ4": "FpQ4"}
 
 
@@ -59,8 +60,28 @@ class QuantisedOnnx(QuantisedModel):
     def recipe(self, names: Sequence[str]) -> str:
         return f"nodes_to_exclude={list(dict.fromkeys(names))!r}"
 
+    def instructions(self, names: Sequence[str]) -> str:
+        if not self._would_requantise(names):
+            return self.recipe(names)
+        return (
+            f"{self.recipe(names)}\n# Give this to InferenceSession, which may otherwise quantise those layers again:\n"
+            f"disabled_optimizers=[{_REQUANTISER!r}]"
+        )
+
+    def _would_requantise(self, names: Sequence[str]) -> bool:
+        """ONNX Runtime quantises the float weights of a Conv or Gemm that it finds between two quantisers."""
+        return self.backend.runner is OnnxRuntime and any(
+            place.site.in_float.op_type in ("Conv", "ConvTranspose", "Gemm") and layer.input and layer.output
+            for place in self._layered.places
+            for layer in place.layers
+            if layer.name in names
+        )
+
     def with_float(self, matches: Sequence[Match], folder: Path) -> Backend:
-        return self._saved(self._restorer.some(matches), folder)
+        backend = self._saved(self._restorer.some(matches), folder)
+        if self._would_requantise([match.layer.name for match in matches]):
+            backend.options["without"] = (*backend.options.get("without", ()), _REQUANTISER)
+        return backend
 
     def _saved(self, edit: Edit, folder: Path, shown: Sequence[str] = ()) -> Backend:
         edit.save(file := folder / f"{uuid.uuid4().hex}.onnx", shown)

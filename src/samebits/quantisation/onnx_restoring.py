@@ -28,10 +28,14 @@ class Restorer:
         for place in chosen:
             for rounding in place.rounding:
                 bounds = self._bounds(rounding, by_layer)
-                for restoring in (
-                    () if self._layered.serves_others(rounding, kept) else self._layered.restorings(rounding)
-                ):
-                    edit.replace(restoring, *_bounded(edit, rounding.input[0], restoring.output[0], *bounds))
+                if not self._layered.serves_others(rounding, kept):
+                    for restoring in self._layered.restorings(rounding):
+                        edit.replace(restoring, *_bounded(edit, rounding.input[0], restoring.output[0], *bounds))
+                elif rounding.input[0] == place.result and bounds != (-torch.inf, torch.inf):
+                    # The quantiser leaves the ReLU or Clip of an excluded layer in the graph.
+                    bounded = f"{place.result}/bounded"
+                    edit.replace(rounding, *_bounded(edit, place.result, bounded, *bounds), rounding)
+                    edit.rewire(rounding, 0, bounded)
         return edit
 
     def whole(self, matches: Sequence[Match], module: nn.Module) -> tuple[Edit, float]:
@@ -64,16 +68,17 @@ class Restorer:
         if not (biases := [part.bias for part in parts if part.bias is not None]):
             return
         bias = torch.cat(biases)
+        by_channel = bias.view(-1, *[1] * (weight.ndim - 2))
         if place.adding is not None:
             if keeps_add:
                 return
             slot = next(slot for slot, name in enumerate(place.adding.input) if self._graph.is_constant(name))
-            edit.rewire(place.adding, slot, edit.store(bias.view(-1, *[1] * (weight.ndim - 2)), site.weight.type))
+            edit.rewire(place.adding, slot, edit.store(by_channel, site.weight.type))
         elif len(site.in_float.input) > site.bias_slot:
             edit.rewire(site.node, site.bias_slot, edit.store(bias, site.weight.type))
         else:
             edit.append(
-                site.node, make_node("Add", [f"{output}/product", edit.store(bias, site.weight.type)], [output])
+                site.node, make_node("Add", [f"{output}/product", edit.store(by_channel, site.weight.type)], [output])
             )
 
     def _bounds(self, rounding: Any, matches: dict[QuantisedLayer, Match]) -> tuple[float, float]:
