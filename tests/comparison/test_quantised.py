@@ -156,3 +156,9 @@ def test_an_audit_and_its_page(mlp, x, tmp_path):
     sb.write_html(result, tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert ("SQNR" in page, '<th scope="row">ULP' in page, "at risk" in page) == (True, False, False)
+
+
+def test_an_isolated_callable_is_not_imported_here_to_read_its_format(tmp_path, x):
+    (tmp_path / "dies.py").write_text("import os\nos._exit(3)\n")
+    result = sb.compare(nn.Identity(), x, ["eager", f"python:call={tmp_path / 'dies.py'}:serve"], isolate=True)
+    assert (result.verdict, "exit code 3" in str(result)) == ("inconclusive", True)

@@ -17,6 +17,8 @@ from samebits.models.loading import load_served
 from samebits.models.quantised_parts import dequantised_from, quantised_parts, quantiser_of
 from samebits.models.quantised_settings import RefusedQuantiser
 
+KIND, FUNCTION, QUANTISED_MODULE = "callable", "a function", "a quantised module"
+"""A key of the evidence's details, and two of its values."""
 _OWN_INPUTS = "The served checkpoint got the model's inputs, so its own tokenizer or processor was not tested."
 _WEIGHTS_ONLY = "The fp8 checkpoint ran with dequantised weights. A GPU's kernels round the activations too."
 
@@ -88,11 +90,13 @@ class Served(Runner):
                 f"{libraries[0]}'s quantised layers in place of {self.precision}: drop dtype=, or serve it in float."
             )
         is_saved = isinstance(self.options["call"], str) and is_checkpoint(self.options["call"])
+        kind = QUANTISED_MODULE if libraries or dequantised_from(self.module) else "a module"
         return Evidence(
             "your checkpoint" if is_saved else "your callable",
             f"{self.precision} ({basis})",
             self.options.get("threads"),
             f"{self._calls} calls",
+            {KIND: kind if self._target is self.module else FUNCTION},
             lowered=lowered,
             notes=[_OWN_INPUTS] * is_saved + [_WEIGHTS_ONLY] * bool(dequantised_from(self.module)),
         )

@@ -1,5 +1,6 @@
 """The comparison loop: the task drives the backends, criteria judge their outputs, and the findings make the result."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -61,7 +62,9 @@ class ComparisonLoop:
         self.task, self.samples = prepared.task.answering, 0
         self._findings, self._notes = Findings(), list[str]()
         recordings, holding, model = prepared.recordings, prepared.holding, testbed.model
-        formats = read_formats(testbed)
+        head = next(prepared.job.batches)
+        self._job = replace(prepared.job, batches=itertools.chain([head], prepared.job.batches))
+        formats = read_formats(testbed, head.call)
         self.sides = RunningSides(testbed, recordings, holding, self._findings, listener.ran if listener else None)
         self._first, *others = self.sides.labels
         self._distances = {label: PairStatistics() for label in others}
@@ -93,7 +96,7 @@ class ComparisonLoop:
             self._add(recorded.opening(self._weights))
 
     def run(self) -> None:
-        for event in self._prepared.task.drive(self._prepared.job, self.sides):
+        for event in self._prepared.task.drive(self._job, self.sides):
             if isinstance(event, str):
                 self._notes.append(event)
             elif event.outputs and isinstance(event, ToAnswer):

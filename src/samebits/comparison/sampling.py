@@ -74,7 +74,8 @@ class Sampler:
         """Rows to judge at any cost. `scores` says how far the backends are apart on each row."""
         self._seen += len(scores)
         worst = int(scores.argmax())
-        rows = {worst} if not self._scores or scores[worst] > 1.5 * self._scores[-1] else set()
+        factor = 8 if self._quantised else 1.5
+        rows = {worst} if not self._scores or scores[worst] > factor * self._scores[-1] else set()
         for row in notable.nonzero().flatten().tolist()[: max(0, (not self._quantised) * _ALWAYS - self._notable)]:
             rows.add(row)
             self._notable += 1

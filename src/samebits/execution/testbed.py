@@ -72,6 +72,9 @@ class Testbed:
     def is_here(self, backend: Backend) -> bool:
         return True
 
+    def is_in_child(self, backend: Backend) -> bool:
+        return backend in self._children
+
     def environment(self, backend: Backend) -> dict[str, str]:
         """That of the machine on which the backend runs."""
         return environment()
