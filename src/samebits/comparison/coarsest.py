@@ -22,14 +22,15 @@ _ACTIVATIONS = {"int8": _SEVEN_BITS, "int4": _SEVEN_BITS, "fp8": _FLOAT8}
 
 
 def simulate(module: nn.Module, holding: Holding, call: Call, format: str) -> tuple[trees.Leaves, trees.Leaves]:
-    """The model's own outputs, and the simulation's. Each run has its own copy, since a model may keep state."""
-    layers, output = trace_layers(HeldModel(module, holding).module, call)
+    """The model's own outputs, and the simulation's. Each run of a stream starts on a new copy."""
+    twin = HeldModel(module, holding).module
+    layers, output = trace_layers(HeldModel(module, holding).module if call.whole else twin, call)
     own = {path: values.cpu() for path, values in trees.leaves(output).items()}
     if not layers:
         return own, {path: _rounded(values, _WEIGHTS[format]) for path, values in own.items()}
     changes = {layer: partial(_quantised_layer, layer, format) for layer in map(FloatLayer.folded, layers)}
     with torch.no_grad():
-        simulated = trees.leaves(run_replacing(HeldModel(module, holding).module, call, changes))
+        simulated = trees.leaves(run_replacing(twin, call, changes))
     return own, {path: _rounded(values.cpu(), _ACTIVATIONS[format]) for path, values in simulated.items()}
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits import floats
+from samebits.tasks.task import MASKED
 
 _VALUES_KEPT = 2**14
 """Of each sample. A larger output is followed on its leading corner."""
@@ -21,12 +22,11 @@ _INDEPENDENT = 8
 """The most independent values that one sample is taken to hold."""
 _FEWEST_SAMPLES = 3
 _Z = 2.58
-_MASK = 1e4
 
 
 def counted(expected: Tensor, got: Tensor) -> Tensor:
     """The elements that are neither NaN or infinite, nor padding or a mask that both have alike."""
-    filler = (expected == got) & ((expected == 0) | (expected.abs() >= _MASK))
+    filler = (expected == got) & ((expected == 0) | (expected.abs() >= MASKED))
     return expected.isfinite() & got.isfinite() & ~filler
 
 
@@ -86,9 +86,14 @@ class Following:
             return f"has the wrong sign: it moves {shared / signal:.2g} times as far as the model's"
         if high < least:
             return f"no longer follows the input: its correlation with the model's is {correlation:z.2f}"
-        if low < least:
+        if correlation < least or low < least / 2:
             return False
-        if self._kind == "float" and abs(math.log(gain)) > gain_allowed + noise * (1 + reach):
+        # Noise blurs a gain. Less of it lies in the values as they are, so a gain that they share is surer.
+        whole = math.sqrt(new_squares.sum() / old_squares.sum())
+        whole_noise = math.sqrt(max(0.0, 1 - float(products.sum() ** 2 / (old_squares.sum() * new_squares.sum()))))
+        shared_gain = sorted([0.0, math.log(gain), math.log(whole)])[1]
+        excess = max(abs(math.log(gain)) - noise * (1 + reach), abs(shared_gain) - whole_noise * (1 + reach))
+        if self._kind == "float" and excess > gain_allowed:
             return f"has the wrong gain: it moves {gain:.3g} times as far as the model's"
         return True
 

@@ -253,7 +253,7 @@ class Pair:
         if self.flips:
             shown = ", ".join(map(str, self.flips[:10])) + ", ..." * (len(self.flips) > 10)
             rate = "" if self.quantised else f"{self.flip_rate}, "
-            lines.append(f"Changed answers: {rate}at samples {shown}.")
+            lines.append(f"Changed answers: {rate}at samples {shown}{'.' * (len(self.flips) <= 10)}")
         if self.flips and self.max_flip_rate and not self.quantised:
             lines.append(
                 f"That is {'over' if self.too_many_flips else 'within'} the allowed {100 * self.max_flip_rate:g}%."

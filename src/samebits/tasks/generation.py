@@ -13,7 +13,7 @@ from samebits.results import Measure
 from samebits.tasks.driving import Batch, Job, Outputs, Progress, Sides, ToAnswer, ToJudge
 from samebits.tasks.prompt_batches import prompt_batches
 from samebits.tasks.prompting import NO_TOKEN, Generate, Score
-from samebits.tasks.task import Agreement, Task
+from samebits.tasks.task import MASKED, Agreement, Task
 from samebits.tasks.tokens import DECODED, TOP_K, Divergence, compare_steps, widened
 
 DECODING = "token-by-token decoding"
@@ -40,6 +40,13 @@ class Generation(Task):
 
     def required(self, paths: Sequence[str]) -> list[str]:
         return list(paths)
+
+    def signals(self, outputs: trees.Leaves) -> trees.Leaves:
+        """Each step's logits less their mean, which the softmax ignores and quantising moves a long way."""
+        return {
+            path: logits.float() - logits.float().where(logits.abs() < MASKED, torch.nan).nanmean(-1, keepdim=True)
+            for path, logits in outputs.items()
+        }
 
     def compare(self, first: trees.Leaves, second: trees.Leaves, batch: Batch) -> Agreement:
         if "tokens" not in first:

@@ -17,6 +17,9 @@ from samebits.tasks.driving import Batch, Job, Progress, Sides, ToAnswer, ToJudg
 from samebits.tasks.encoding import Classify
 from samebits.tasks.tokens import Divergence
 
+MASKED = 1e4
+"""The size from which a score may be a mask, and no quantity."""
+
 
 def scores_path(paths: Sequence[str]) -> str:
     """The output that answers are read from: the one named logits, or else the first."""
