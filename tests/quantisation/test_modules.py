@@ -174,6 +174,15 @@ class TestHandWritten:
         assert_sound(compared(net, served, x, "int4"), "int4")
         assert compared(net, served, x, "int8").verdict == compared(net, served, x).verdict == "fault"
 
+    def test_a_hook_that_cannot_round_zeros(self, net, x):
+        def round_input(_, args):
+            step = args[0].abs().max() / 127
+            return (args[0] / step).round() * step
+
+        served = hand_written(net)
+        served[0].register_forward_pre_hook(round_input)
+        assert_sound(compared(net, served, x, "int8"), "int8")
+
     def test_a_range_from_other_data(self, net, x):
         served = hand_written(net, activations=0.04)
         served[0] = HandWritten(net[0], activations=2.0)

@@ -45,7 +45,9 @@ def probe_layer(name: str, part: nn.Module, source: Any, format: Format, dtype: 
         table = _solve(source, entries, run(entries))
         return QuantisedLayer(name, kind, format, table, _steps(table, weight, format))
     impulses = _impulses(source, kind, weight)
-    silent = run(torch.zeros_like(impulses[:1]))
+    if not (silent := run(torch.zeros_like(impulses[:1]))).isfinite().all():
+        # A dynamic quantiser may divide by its input's range.
+        silent = nn.functional.hardshrink(run(impulses[:1] * 1e-20), 1e-15)
     bias = silent[0].reshape(len(weight), -1)[:, 0] if silent.any() else None
     static = _static_quantiser(lambda height: run(torch.full_like(impulses[:1], height)) - silent)
     height = _IMPULSE if static is None or static.scale is None else float(static.scale) * static.highest
