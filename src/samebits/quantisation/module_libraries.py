@@ -102,9 +102,9 @@ def read_torchao(name: str, part: Any) -> QuantisedLayer:
         step = _spread(weight.scale, weight.shape) * float8_steps(weight.qdata).cpu()
     elif tensor == "Int4OpaqueTensor" and weight.act_mapping_type is None:
         # Only its kernel knows how the levels are packed.
-        identity, scales = torch.eye(weight.shape[1]), weight.scale_and_zero.float()
-        values = torch.ops.aten._weight_int4pack_mm_for_cpu(identity, weight.qdata, weight.block_size[1], scales).T
-        format, step = "int4", _spread(scales[..., 0].T, weight.shape)
+        values = plain(nn.functional.linear(torch.eye(weight.shape[1], dtype=weight.dtype), weight)).T
+        values = values if before is None else values / before
+        format, step = "int4", _spread(weight.scale_and_zero[..., 0].T, weight.shape)
     else:
         raise UnknownFormat(tensor)
     bias = _optional(getattr(part, "bias", None))

@@ -23,6 +23,7 @@ from samebits.quantisation.module_layers import as_stored, float_layer
 from samebits.quantisation.module_libraries import LIBRARIES, UnknownFormat, UnknownWidth, kind_of, plain
 from samebits.quantisation.module_probing import probe_layer
 from samebits.quantisation.rescaling import find_rescaling
+from samebits.torch_private import forward_hooks
 
 
 @dataclass(eq=False)
@@ -59,6 +60,7 @@ class QuantisedModule(QuantisedModel):
         return dict(self.served.get_submodule(self.root).named_modules())
 
     def _read(self, declared: Any) -> None:
+        """Read the layers that a library has converted. With a `declared` format, probe the others."""
         converted, known = quantised_parts(self.served.get_submodule(self.root)), {}
         for name, part in converted.items():
             library = str(quantiser_of(part))
@@ -76,18 +78,24 @@ class QuantisedModule(QuantisedModel):
                 self.layers.append(known[name])
             if name in converted and not is_layer:
                 self.unread.append(name)
-            elif declared and is_layer and name not in known and (name in converted or not self._is_float(name, known)):
+            elif (
+                declared
+                and is_layer
+                and name not in known
+                and (name in converted or not self._is_float(name, bool(known)))
+            ):
                 self._probe(name, part, declared)
         outside = quantised_parts(self.served).keys() - {f"{self.root}.{name}".strip(".") for name in converted}
         self.unread += sorted(outside)
 
-    def _is_float(self, name: str, known: object) -> bool:
-        """Beside a library's layers, one that kept its class was left in float, whatever its weights now are."""
+    def _is_float(self, name: str, has_library: bool) -> bool:
+        """Beside a library's layers, one that runs the model's code was left in float, whatever its weights."""
         part: Any = self.served.get_submodule(self.root).get_submodule(name)
         source: Any = self.sources[name]
-        if type(part) is not type(source) or part._forward_pre_hooks or part._forward_hooks or "forward" in vars(part):
+        has_own_code = type(part).forward is not type(source).forward or "forward" in vars(part)
+        if has_own_code or len(forward_hooks(part)) > len(forward_hooks(source)):
             return False
-        return bool(known) or (type(part.weight) is type(source.weight) and _is_cast(part.weight, source.weight))
+        return has_library or (type(part.weight) is type(source.weight) and _is_cast(part.weight, source.weight))
 
     def _probe(self, name: str, part: nn.Module, format: Format) -> None:
         source: Any = self.sources[name]
