@@ -6,6 +6,7 @@ from pathlib import Path
 import jsonschema
 import numpy as np
 import pytest
+from quantised_files import Textual, exported, quantised, subject
 
 from samebits import reports
 from samebits.cli.main import main
@@ -68,3 +69,17 @@ def test_a_difference_that_could_not_be_taken_apart_is_no_pass(locate):
 def test_the_script_does_not_overwrite_the_model(locate):
     assert locate("faulty", "eager:grad=on", "--script", "models.py")[0] == 2
     assert Path("models.py").read_text() == MODELS
+
+
+def test_the_layers_to_keep_in_float_are_in_every_report(locate):
+    module, x = subject(Textual)
+    np.save("x.npy", x.numpy())
+    with Path("models.py").open("a") as models:
+        models.write("from quantised_files import Textual, subject\ndef textual():\n    return subject(Textual)[0]\n")
+    file = quantised(exported(module, x, Path("float.onnx")), "nbits")
+    _, printed = locate("textual", f"onnxruntime:file={file}", "--keep", "1", "--json", "r.json", "--html", "r.html")
+    report = json.loads(Path("r.json").read_text())
+    jsonschema.validate(report, SCHEMA)
+    assert (report["module"], report["kept"]["lines"]) == ("head", "nodes_to_exclude=['/head/MatMul']")
+    assert report["kept"]["lines"] in printed and "layers that do most damage" in printed
+    assert "nodes_to_exclude" in Path("r.html").read_text()

@@ -249,8 +249,9 @@ class _Search:
                 lead = self._find_module(hints)
         if self.found.kept and self.found.kept.met:
             # An overflow is no bug in a backend, so there is no stage to blame and nothing to report.
-            return
-        if lead is not None:
+            with self._step("a fix"):
+                self._add(fix=lead and find_fix(suspect, [], lead.names, lead.module))
+        elif lead is not None:
             self._follow(lead)
         elif measurement is not None:
             with self._step("the layers' shares"):

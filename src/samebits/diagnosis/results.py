@@ -282,7 +282,7 @@ class Location:
         lines += [f"Operator: {each}" for each in self.operators]
         if self.stage:
             lines.append(f"Stage: {self.stage.name}. {self.stage.detail}")
-        if self.fix:
+        if self.fix and self.code == self.fix.lines:
             cost = f" A call then takes {self.fix.cost:.2f} times as long." if self.fix.cost else ""
             lines.append(f"Fix, verified on the whole model: {self.fix.title}.{cost}")
         return [*lines, str(self.kept)] if self.kept else lines
@@ -290,13 +290,13 @@ class Location:
     @property
     def code(self) -> str:
         """The lines to paste."""
-        if self.fix:
-            return self.fix.lines
-        return self.kept.lines if self.kept and self.kept.met else ""
+        if self.kept and self.kept.met:
+            return self.kept.lines
+        return self.fix.lines if self.fix else ""
 
     @property
     def next_step(self) -> str:
-        if self.fix:
+        if self.fix and self.code == self.fix.lines:
             return "Paste the fix, and run samebits compare on all your inputs again."
         if self.code:
             return "Convert the model again with the printed lines, and run samebits compare on what you will serve."
