@@ -135,3 +135,9 @@ def test_a_sequence_becomes_its_tensors(graph):
     backend = graph("(float[n,3] x) => (seq(float[n,3]) y) {a = Neg(x) y = SequenceConstruct(x, a)}")
     assert sb.compare(lambda x: [x, -x], X, ["eager", backend]).verdict == "identical"
     assert faults(sb.compare(lambda x: [x, x], X, ["eager", backend])) == [(backend, "values")]
+
+
+def test_string_outputs_are_equal_where_their_text_is(graph):
+    labels = 'y = ai.onnx.ml.CategoryMapper<cats_int64s = [0, 1], cats_strings = ["cat", "dog"]>(x)'
+    output, _ = run(lambda x: x, torch.tensor([0, 1, 0]), graph(f"(int64[n] x) => (string[n] y) {{{labels}}}"))
+    assert (output == output[0]).tolist() == [True, False, True]

@@ -36,9 +36,9 @@ def test_other_backends_need_only_run_forward(classifier, images, on):
     assert len(found.chimeras) == 4
 
 
-@pytest.mark.skipif(bool(MISSING["blis"]), reason="needs BLIS")
+@pytest.mark.skipif(bool(MISSING["eigen"]), reason="needs Eigen")
 def test_three_backends_give_three_answers(classifier, images):
-    on = [*ON, "blis"]
+    on = [*ON, "eigen"]
     found = sb.search(classifier, images[:3], on)
     assert [len(set(answers(classifier, each.input[None] / 255, on).values())) for each in found.chimeras] == [3] * 3
 

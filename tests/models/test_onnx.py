@@ -150,6 +150,7 @@ def benchmark(monkeypatch):
 
 
 def test_a_sample_of_onnxs_own_cases_is_right_plainly_and_in_float64(benchmark):
+    pytest.importorskip("onnx", "1.24")  # Older releases expect other results of MaxUnpool and QLinearMatMul.
     cases = benchmark("onnx_cases")
     plain = [case for case in cases.node_cases() if cases.is_plain(case)]
     one_for_each_operator = {case.model.graph.node[-1].op_type: case for case in plain}
@@ -182,6 +183,8 @@ def test_a_sample_of_onnxs_own_cases_is_right_plainly_and_in_float64(benchmark):
     ],
 )
 def test_old_opsets_and_unusual_settings_agree_with_onnx_runtime(benchmark, name):
+    if name in ("RNN", "STFT"):
+        pytest.importorskip("onnxruntime", "1.32")  # Older releases compute some of these otherwise.
     variations = benchmark("onnx_variations")
     drawn = [variations.variation(name, number) for number in range(6)]
     outcomes = {variations.outcome(variations.single_node(name, *parts), parts[1][0]) for parts in drawn}

@@ -91,7 +91,8 @@ def test_no_operator_slips_past_while_it_is_traced(function, x):
         return graph
 
     torch.compiler.reset()
-    with contextlib.suppress(sb.NotExact):
+    # PyTorch 2.13 wraps the refusal in an error of its own.
+    with contextlib.suppress(sb.NotExact if torch.__version__ >= "2.14" else (sb.NotExact, RuntimeError)):
         torch.compile(sb.exact(function), backend=record)(x)
         assert "_traced" in called
     assert not {"hardsigmoid", "upsample_nearest", "tan_", "rand_like"} & set(called)
