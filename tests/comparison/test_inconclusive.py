@@ -23,7 +23,7 @@ def test_compilation_that_is_switched_off_or_fails_quietly(variable):
 
 def test_the_recompile_limit(x):
     calls = [(x @ x.T, str(number)) for number in range(12)]
-    result = sb.compare(lambda x, name: (x @ x, name == "3"), calls, ["eager", "inductor"])
+    result = sb.compare(lambda x, name: (x @ x, int(name)), calls, ["eager", "inductor"])
     assert result.verdict == "inconclusive"
     assert "ran uncompiled" in str(result)
 
