@@ -47,6 +47,7 @@ class Slotted:
         lambda values: SimpleNamespace(label=str(int(values.argmax()))),
         lambda values: Slotted(values),
         lambda values: deque([values]),
+        lambda values: values.relu().to_sparse(),
         lambda values: {int(values.argmax())},
         lambda values: bytes([int(values.argmax())]),
         lambda values: np.array(["yes" if value > 0 else "no" for value in values.flatten()]),

@@ -19,7 +19,7 @@ from samebits.errors import UsageError
 MAX_DEPTH = 32
 Leaves = dict[str, Tensor]
 _NUMBERS_AND_TEXT = (Tensor, np.ndarray, np.generic, bool, int, float, complex, str, bytes, Decimal, Fraction)
-_SETTINGS = (type(None), type(...), ModuleType, torch.dtype, torch.device, np.dtype, slice)
+_SETTINGS = (type(None), type(...), ModuleType, torch.dtype, torch.device, np.dtype)
 """What an output may hold that is no result."""
 
 
@@ -38,6 +38,8 @@ def _is_value(value: object) -> bool:
 
 
 def _walk(tree: Any, visit: Callable[[str, Any], Any], is_leaf: Callable[[Any], bool], path: tuple[str, ...]) -> Any:
+    if isinstance(tree, Tensor) and tree.is_nested and is_leaf is not _is_tensor:
+        tree = tree.unbind()
     if is_leaf(tree):
         return visit(".".join(path), tree)
     if len(path) > MAX_DEPTH:
@@ -48,7 +50,12 @@ def _walk(tree: Any, visit: Callable[[str, Any], Any], is_leaf: Callable[[Any], 
 
     if isinstance(tree, Mapping):
         items = {key: child(key, value) for key, value in tree.items()}
-        return type(tree)(**items) if dataclasses.is_dataclass(tree) else items
+        if dataclasses.is_dataclass(tree):
+            return type(tree)(**items)
+        extras = getattr(tree, "__dict__", {}) if isinstance(tree, dict) else {}
+        return items | {
+            key: child(key, value) for key, value in extras.items() if _is_array(value) and key not in items
+        }
     if isinstance(tree, list | tuple | deque):
         values = [child(place, value) for place, value in enumerate(tree)]
         return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
@@ -109,7 +116,7 @@ def tensors(tree: Any) -> Leaves:
 
 def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
-        return value
+        return value if value.layout == torch.strided else value.to_dense()
     if isinstance(value, str | bytes):
         return torch.tensor(list(value.encode() if isinstance(value, str) else value), dtype=torch.uint8)
     if isinstance(value, bool | int | float | complex | Decimal | Fraction):
@@ -125,17 +132,23 @@ def leaves(tree: Any) -> Leaves:
     return found
 
 
-def rebuild(template: Any, values: Iterable[Tensor]) -> Any:
+def rebuild(template: Any, values: Iterable[Tensor | None]) -> Any:
     """The inverse of `leaves`: the template's structure around other values."""
     remaining = iter(values)
 
     def restore(_: str, old: Any) -> Any:
-        new = next(remaining)
+        if (new := next(remaining)) is None:
+            return None
         if isinstance(old, str | bytes):
             return bytes(new.tolist()).decode() if isinstance(old, str) else bytes(new.tolist())
         return new.item() if isinstance(old, numbers.Number | np.generic) else new
 
     return _walk(template, restore, _is_value, ())
+
+
+def lists_samples(output: Any, samples: int) -> bool:
+    """Whether an output is a list with a dict for each sample, as torchvision's detectors give."""
+    return isinstance(output, list) and len(output) == samples and all(isinstance(entry, dict) for entry in output)
 
 
 def align(found: Leaves, paths: Iterable[str]) -> Leaves:

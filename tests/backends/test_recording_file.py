@@ -43,16 +43,16 @@ def test_a_cut_file_is_named(made, tmp_path):
     for length in (0, 3, 64, len(content) // 2, len(content) - 1):
         (file := tmp_path / "cut.run").write_bytes(content[:length])
         with pytest.raises(sb.UsageError, match="not a whole recording"):
-            sb.Backend.parse(f"recorded:file={file}")
+            sb.compare(made[0], None, ["eager", f"recorded:file={file}"])
     with pytest.raises(sb.UsageError, match="not a whole recording"):
         sb.compare(made[0], file, ["eager", "eager"])
 
 
 def test_a_later_format_and_a_compressed_file_are_refused(made, tmp_path):
     with pytest.raises(sb.UsageError, match="upgrade samebits"):
-        sb.Backend.parse(rewritten(made[1], tmp_path / "a.run", lambda manifest: manifest.update(format=2)))
+        sb.compare(None, None, [rewritten(made[1], tmp_path / "a.run", lambda manifest: manifest.update(format=2))] * 2)
     with pytest.raises(sb.UsageError, match="compressed"):
-        sb.Backend.parse(rewritten(made[1], tmp_path / "a.run", id, zipfile.ZIP_DEFLATED))
+        sb.compare(None, None, [rewritten(made[1], tmp_path / "a.run", id, zipfile.ZIP_DEFLATED)] * 2)
 
 
 def test_a_changed_byte_is_an_error_or_changes_nothing(made, tmp_path):

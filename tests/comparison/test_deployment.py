@@ -56,6 +56,22 @@ def test_a_file_may_lack_an_output_but_not_the_answer(mlp, x, tmp_path):
     assert [kind for _, kind in faults(compared(mlp[0], "hidden"))] == ["shape"]
 
 
+def test_a_renamed_output_is_still_compared(mlp, x, tmp_path):
+    class Heads(nn.Module):
+        def __init__(self, gain):
+            super().__init__()
+            self.mlp, self.gain = mlp, gain
+
+        def forward(self, rows):
+            return {"price": self.mlp(rows), "demand": self.mlp(rows)[:, :2] * self.gain}
+
+    torch.onnx.export(
+        Heads(2).eval(), (x,), file := tmp_path / "a.onnx", output_names=["price", "other"], verbose=False
+    )
+    assert [sb.compare(Heads(gain), x, ["eager", f"onnxruntime:file={file}"]).ok for gain in (2, 1)] == [True, False]
+    assert "'dog' of served was taken for 'cat'" in str(against(lambda x: {"cat": x * 2}, x, lambda x: {"dog": x * 2}))
+
+
 def test_a_count_that_hangs_on_a_threshold_is_a_changed_answer():
     def kept(scores, threshold=0.3):
         scores = scores * 1.1 / 1.1

@@ -49,13 +49,17 @@ class Masked(nn.Module):
     [
         (torch.finfo().min, lambda x: x.softmax(-1)),
         (-1e9, lambda x: x.softmax(-1)),
-        (torch.finfo().min, lambda x: x),
         (0.0, lambda x: (x * 30 + torch.full_like(x, torch.finfo(x.dtype).min).triu(1) * 2).softmax(-1)),
     ],
 )
 def test_a_mask_may_become_minus_infinity(fill, finish):
     result = sb.compare(Masked(fill, finish), torch.randn(3, 6, 6), HALF)
     assert result.verdict == "rounding", str(result)
+
+
+def test_minus_infinity_that_reaches_an_output_is_a_fault():
+    result = sb.compare(Masked(torch.finfo().min, lambda x: x), torch.randn(3, 6, 6), HALF)
+    assert faults(result) == [("eager:dtype=f16", "nonfinite")]
 
 
 def test_a_backend_that_keeps_the_large_value_wider_is_right():

@@ -199,3 +199,8 @@ def test_text_for_a_model_without_a_tokenizer_is_one_call(inputs):
 
     assert sb.run(lengths, inputs).tolist() == [1.5, 0.5]
     assert sb.compare(lengths, inputs, ["eager", "eager"]).verdict == "identical"
+
+
+def test_a_row_of_measurements_with_a_name_is_no_header(tmp_path):
+    file = written(tmp_path, "iris.csv", "5.1,3.5,1.4,setosa\n4.9,3.0,1.4,setosa\n")
+    assert outputs(nn.Identity(), sb.Columns(file, "column 1", "column 2"))[:, 1].tolist() == [3.5, 3]

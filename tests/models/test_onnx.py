@@ -128,10 +128,10 @@ def test_a_files_own_half_precision_is_no_fault(tmp_path, x):
     assert "name the PyTorch model" in str(sb.locate(file, x, ["onnxruntime", "eager:dtype=f64"]))
 
 
-def test_a_quantised_file_is_judged_by_its_answers(tmp_path, x):
+def test_a_quantised_file_is_not_cleared(tmp_path, x):
     nodes = [node("QuantizeLinear", "x step", "a"), node("DequantizeLinear", "a step", "y")]
     result = sb.compare(save(tmp_path / "m.onnx", nodes, [8, 64], {"step": np.float32(0.02)}), x, LEVELS[::2])
-    assert (result.ok, "only its answers" in str(result)) == (True, True)
+    assert (result.verdict, "runs in int8" in str(result)) == ("inconclusive", True)
 
 
 def test_pictures_reach_a_graph_that_takes_bytes_with_channels_last(tmp_path, pixels):

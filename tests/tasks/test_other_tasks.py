@@ -112,3 +112,30 @@ def test_commands_that_need_a_margin_say_that_a_task_has_none(mlp, x, command, a
 def test_harden_counts_the_answers_of_any_task(mlp, x):
     result = sb.harden(mlp, x, ["eager", "eager:dtype=bf16"], defences=["exact"], answer="regression:1e-4", budget=0.1)
     assert result.undefended.flips.count == 8
+
+
+def test_a_nan_sample_hides_no_changed_neighbour(x):
+    x[3] = torch.nan
+    assert against(same, x, torch.neg, answer="neighbours").flips == [0, 1, 2, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize(("answer", "width"), [("neighbours", 8), ("ranking", 1)])
+def test_equal_samples_may_change_places(answer, width):
+    rows = torch.randn(4, width).repeat(3, 1)
+    result = against(same, rows, lambda x: x + 1e-4 * torch.randn_like(x), answer=answer)
+    assert (result.flips, result.pairs[0].flip_rate.total) == ([], 12)
+
+
+def test_a_regression_reads_every_head(x):
+    assert against(lambda x: (x * 1, x * 2), x, lambda x: (x, x * 3), answer="regression:0.5").flips == list(range(8))
+
+
+def test_a_comparison_takes_the_recorded_answer(mlp, x, tmp_path):
+    sb.record(mlp, x, "eager:dtype=bf16", tmp_path / "run", answer="regression:1e-05")
+    result = sb.compare(mlp, None, [f"recorded:file={tmp_path / 'run'}", "eager"])
+    assert (result.answer, len(result.flips)) == ("regression:1e-05", 8)
+
+
+def test_integers_need_an_integer_output(mlp, x):
+    with pytest.raises(sb.UsageError, match="no integer output"):
+        sb.compare(mlp, x, ON, answer="integers")

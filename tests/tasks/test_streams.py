@@ -97,3 +97,37 @@ def test_a_stream_cannot_be_regrouped_or_endless(chunks, monkeypatch):
     monkeypatch.setattr(streams, "MOST_BYTES", 4 * 128)
     with pytest.raises(sb.UsageError, match=r"\(--limit\) to 4"):
         sb.compare(Echo().eval(), chunks, ON)
+
+
+class Peak(nn.Module):
+    def __init__(self, always):
+        super().__init__()
+        self.register_buffer("peak", torch.zeros(()))
+        self.always = always
+
+    def forward(self, x):
+        if self.always or x.max() > self.peak:
+            self.peak.copy_(self.peak.maximum(x.max()))
+        return x - self.peak
+
+
+@pytest.mark.parametrize(("always", "verdicts"), [(True, ["identical", "fault"]), (False, ["inconclusive"] * 2)])
+def test_a_stream_that_starts_with_silence(chunks, always, verdicts):
+    calls, model = [torch.zeros(1, 32)] * 3 + chunks, Peak(always)
+    itself, forgetful = (
+        against(model, calls, lambda x: model(x)),
+        against(Peak(always), calls, lambda x: Peak(always)(x)),
+    )
+    assert [itself.verdict, forgetful.verdict] == verdicts
+
+
+def test_a_counter_that_matters_only_later(chunks):
+    class Warming(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * (self.calls > 3)
+
+    assert sb.compare(Warming(), chunks, ["eager", "eager"]).verdict == "identical"
+    assert against(Warming(), chunks, lambda x: x * 0).verdict == "fault"

@@ -127,3 +127,13 @@ def test_the_search_splits_one_pixel_and_the_guard_mends_it():
     guarded = sb.guard(model, images / 255, on, answer="masks")
     guarded(inputs[0])
     assert guarded.counts.stepped_in == 1
+
+
+def test_a_detector_may_be_served_one_image_at_a_time(tmp_path):
+    class Detector(nn.Module):
+        def forward(self, images):
+            return [{"boxes": BOXES + image.mean(), "scores": SCORES * image.max()} for image in images]
+
+    images, file = torch.rand(3, 3, 4, 4), tmp_path / "detector.onnx"
+    torch.onnx.export(Detector().eval(), (images[:1],), file, output_names=["boxes", "scores"], verbose=False)
+    assert sb.compare(Detector(), images, ["eager", "eager:batch=1", f"onnxruntime:file={file}"]).ok

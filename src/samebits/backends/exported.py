@@ -73,6 +73,8 @@ class Exported(Runner):
         self._file_templates: dict[str, Any] = {}
         self._file_sizes = SizeLog()
         self._file_notes: dict[str, None] = {}
+        self._per_sample: set[str] = set()
+        self._file_matches: dict[object, tuple[dict[str, str], list[str]]] = {}
 
     @classmethod
     def is_foreign(cls, options: Options) -> bool:
@@ -117,21 +119,30 @@ class Exported(Runner):
             return Conversion(self.convert(flat, example, open_axes), template, call.describe())
 
     def _template(self, call: Call) -> Any:
-        """The structure that the model returns, which a graph has lost. Its tensors are empty."""
+        """The structure that the model returns, which a graph has lost. Its tensors are only shapes."""
         with ambient.uncompiled():
             output = call.copy().on(inference_view(self.module))
-        return trees.map_tensors(output, lambda tensor: torch.empty(0))
+        return trees.map_tensors(output, lambda tensor: tensor.new_zeros(()).expand(tensor.shape))
 
     def _forward_file(self, call: Call) -> Any:
         """The file's outputs in the model's structure, or if it has only some of them, those by the model's paths."""
         if call.form not in self._file_templates:
             self._file_templates[call.form] = self._template(call)
-        template, outputs = self._file_templates[call.form], self._run_file(call)
-        paths = list(trees.leaves(template))
+            if trees.lists_samples(self._file_templates[call.form], call.samples):
+                self._per_sample.add(call.form)
+        template = self._file_templates[call.form]
+        if call.rows and call.form in self._per_sample:
+            # An exported detector may take one image, and then has the outputs of one entry of the model's list.
+            template, self._file = template[:1] * call.rows, self._file or self.load_file()
+            if call.rows > 1 and all(port.shape and port.shape[0] == 1 for port in self._file.ports):
+                parts = [self._forward_file(alone) for alone in call.split(1)]
+                return [entry for part in parts for entry in (part if isinstance(part, list) else [part])]
+        outputs, paths = self._run_file(call), trees.leaves(template)
         if not isinstance(self.module, Outline):
             # An ONNX model's outline has one place for a whole sequence, and a PyTorch model one for each tensor.
             outputs = trees.leaves(outputs)
-        names, notes = match_outputs(outputs, paths)
+        key = call.form, len(paths), tuple(outputs)
+        names, notes = self._file_matches[key] = self._file_matches.get(key) or match_outputs(outputs, paths)
         self._file_notes |= dict.fromkeys(notes)
         matched = {path: outputs[name] for path, name in names.items()}
         return trees.rebuild(template, matched.values()) if len(matched) == len(paths) else matched or outputs

@@ -1,7 +1,7 @@
 """Match the inputs and outputs of the user's own file with those of the model."""
 
 import inspect
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 
 import torch
@@ -41,11 +41,17 @@ def _listed(names: Collection[str]) -> str:
     return ", ".join(islice(names, 6)) + more
 
 
-def match_outputs(names: Collection[str], paths: Collection[str]) -> tuple[dict[str, str], list[str]]:
+def match_outputs(names: Mapping[str, object], paths: trees.Leaves) -> tuple[dict[str, str], list[str]]:
     """The name of the file's output for each of the model's paths that has one, in the model's order, and notes."""
     matched, notes = _same_names(paths, names), []
     if not matched and (len(names) == len(paths) or 1 in (len(names), len(paths))):
         matched = dict(zip(paths, names, strict=False))
+    for path in (path for path in paths if path not in matched):
+        # An output under another name is the next one of its shape and kind, and must not go unchecked.
+        spare = (name for name, values in names.items() if name not in matched.values() and _alike(values, paths[path]))
+        if (name := next(spare, None)) is not None:
+            matched[path] = name
+            notes.append(f"The file's {name} was taken for the model's {_output_title(path)}, by its shape.")
     if not matched:
         return {}, []
     if lacking := [_output_title(path) for path in paths if path not in matched]:
@@ -54,6 +60,12 @@ def match_outputs(names: Collection[str], paths: Collection[str]) -> tuple[dict[
     if extra := [name for name in names if name not in matched.values()]:
         notes.append(f"The model has nothing for the file's {_listed(extra)}, which went unchecked.")
     return {path: matched[path] for path in paths if path in matched}, notes
+
+
+def _alike(found: object, expected: Tensor) -> bool:
+    if not isinstance(found, Tensor) or found.is_floating_point() != expected.is_floating_point():
+        return False
+    return found.ndim == expected.ndim and found.shape[1:] == expected.shape[1:]
 
 
 def _output_title(path: str) -> str:

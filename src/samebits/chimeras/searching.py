@@ -204,7 +204,7 @@ def _hunt(
 def _refuse_if_random(first: Point, second: Point) -> None:
     """A GPU may sum in another order each time. Anything larger would make chimeras out of chance."""
     if not np.abs(first - second).max() <= 1e-4 * np.abs(first).max():
-        raise CannotRun("the model gives other outputs from run to run: call model.eval().")
+        raise CannotRun("the model gives other outputs from run to run: call model.eval(), and keep no state in it.")
 
 
 def _classes(scores: Point, label: Tensor | None, target: str, count: int, rng: np.random.Generator) -> list[int]:

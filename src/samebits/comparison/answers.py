@@ -1,7 +1,7 @@
 """Read each backend's answers with the task, and keep running totals of how they compare."""
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,7 @@ class AnswerStatistics:
 
     def add(self, task: Task, batch: Batch, first: trees.Leaves, second: trees.Leaves, again: bool = False) -> None:
         if task.whole_set:
-            self._held.append((replace(batch, call=Call()), first, second))
+            self._held.append((replace(batch, call=Call(), contents=batch.content_hashes()), first, second))
         else:
             self.count(task.compare(first, second, batch), batch.samples, again)
 
@@ -39,7 +39,12 @@ class AnswerStatistics:
         self._held = []
         first, second = ({path: torch.cat([part[path] for part in parts]) for path in parts[0]} for parts in sides)
         samples = [sample for batch in batches for sample in batch.samples]
-        whole = Batch(Call(), samples, prompts=[prompt for batch in batches for prompt in batch.prompts])
+        whole = Batch(
+            Call(),
+            samples,
+            prompts=[prompt for batch in batches for prompt in batch.prompts],
+            contents=[content for batch in batches for content in batch.contents],
+        )
         self.count(task.compare(first, second, whole), samples)
 
     def count(self, agreement: Agreement, samples: Sequence[int], again: bool = False) -> None:
@@ -95,9 +100,11 @@ class Structures:
 
     def __init__(self, run_model: Callable[[Call], Any]) -> None:
         self._run_model = run_model
-        self._templates: dict[str, Any] = {}
+        self._templates: dict[object, Any] = {}
 
-    def around(self, call: Call, values: Iterable[torch.Tensor]) -> Any:
-        if call.form not in self._templates:
-            self._templates[call.form] = self._run_model(call)
-        return trees.rebuild(self._templates[call.form], values)
+    def around(self, call: Call, outputs: trees.Leaves) -> Any:
+        """With None in place of an output that a file lacks."""
+        if (key := (call.form, call.samples)) not in self._templates:
+            self._templates[key] = self._run_model(call)
+        paths = list(trees.leaves(template := self._templates[key]))
+        return trees.rebuild(template, map(trees.align(outputs, paths).get, paths))

@@ -19,8 +19,8 @@ class Doubt:
 
 
 @dataclass(frozen=True)
-class OtherJob:
-    """A recording is of other weights, inputs or code, so nothing else that was found about it counts."""
+class Void:
+    """Nothing else that was found about a backend counts, as for a recording of other weights, inputs or code."""
 
     side: str
     reason: str
@@ -38,13 +38,13 @@ class Checked:
     """Those on which a count, order, index or sign is not float64's, as a tie or a threshold explains."""
 
 
-Finding = Fault | Doubt | OtherJob | Checked
-T = TypeVar("T", Fault, Doubt, OtherJob)
+Finding = Fault | Doubt | Void | Checked
+T = TypeVar("T", Fault, Doubt, Void)
 
 
 class Findings:
     def __init__(self) -> None:
-        self._first: dict[tuple[type, str], Fault | Doubt | OtherJob] = {}
+        self._first: dict[tuple[type, str], Fault | Doubt | Void] = {}
         self._errors: dict[str, dict[int, float]] = {}
         self._stepped: dict[str, set[int]] = {}
 
@@ -67,13 +67,13 @@ class Findings:
 
     def is_open(self, label: str) -> bool:
         """Whether the backend could still pass, so that judging it further tells something."""
-        return not any((kind, label) in self._first for kind in (Fault, Doubt, OtherJob))
+        return not any((kind, label) in self._first for kind in (Fault, Doubt, Void))
 
     def result(
         self, label: str, evidence: Evidence | None, repeatable: bool | None, accuracy: Rate | None
     ) -> SideResult:
-        if other_job := self.first(OtherJob, label):
-            return SideResult(label, evidence, None, other_job.reason, {}, repeatable, accuracy)
+        if void := self.first(Void, label):
+            return SideResult(label, evidence, None, void.reason, {}, repeatable, accuracy)
         fault, found, errors = self.first(Fault, label), self.first(Doubt, label), self.errors(label)
         doubt = found.reason if found else evidence.fallback if evidence else None
         # The backend's own word names the cause better than its errors do, and holds where no reference exists.

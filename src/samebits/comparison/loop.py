@@ -13,13 +13,14 @@ from samebits.comparison.answers import Accuracy, AnswerStatistics, Structures
 from samebits.comparison.changes import Circumstances, changes
 from samebits.comparison.criteria.criterion import Case, Criterion
 from samebits.comparison.criteria.finite import FiniteCriterion, nonfinite_rows
+from samebits.comparison.criteria.late_state import LateStateCriterion
 from samebits.comparison.criteria.observed import Seen
 from samebits.comparison.criteria.overwriting import OverwritingCriterion
 from samebits.comparison.criteria.quantised import QuantisedCriterion
 from samebits.comparison.criteria.recorded import RecordingCriterion, recorded_result
 from samebits.comparison.criteria.rounding import RoundingCriterion
 from samebits.comparison.criteria.stored import StoredCriterion
-from samebits.comparison.findings import Checked, Finding, Findings, OtherJob
+from samebits.comparison.findings import Checked, Finding, Findings, Void
 from samebits.comparison.preparing import Prepared
 from samebits.comparison.results import Comparison, Pair, SideResult
 from samebits.comparison.sides import RunningSides
@@ -70,6 +71,7 @@ class ComparisonLoop:
             rounding or StoredCriterion(recordings, self._findings),
             recorded,
             OverwritingCriterion(*shared),
+            LateStateCriterion(*shared),
             self._finite,
             QuantisedCriterion(*shared),
         ]
@@ -99,8 +101,8 @@ class ComparisonLoop:
 
     def _partial(self, outputs: Outputs) -> set[str]:
         """The files that lack some of the model's outputs, though none that the task needs."""
-        paths = list(outputs[self.sides.namer(outputs)].leaves)
-        needed = set(self.task.required(paths) if paths else ())
+        whole = outputs[self.sides.namer(outputs)].leaves
+        needed = set(self.task.required(whole) if whole else ())
         able = (label for label in outputs if self.sides.backends[label].traits.may_omit_outputs)
         return {label for label in able if needed <= outputs[label].leaves.keys()}
 
@@ -122,7 +124,7 @@ class ComparisonLoop:
 
         def read(label: str, leaves: trees.Leaves) -> trees.Leaves:
             if (key := (label, *leaves)) not in cache:
-                cache[key] = task.read(leaves, batch, partial(self._structures.around, batch.call, leaves.values()))
+                cache[key] = task.read(leaves, batch, partial(self._structures.around, batch.call, leaves))
             return cache[key]
 
         for label in usable if outputs[namer].leaves else ():
@@ -219,7 +221,7 @@ class ComparisonLoop:
 
     def _pair_result(self, first: SideResult, second: SideResult) -> Pair:
         distances, answers = self._distances[second.label], self._answers[second.label]
-        if any(self._findings.first(OtherJob, side.label) for side in (first, second)):
+        if any(self._findings.first(Void, side.label) for side in (first, second)):
             distances, answers = PairStatistics(), AnswerStatistics()
         answers.finish(self.task)
         measures = answers.measures
@@ -270,4 +272,5 @@ class ComparisonLoop:
             if side.repeatable is False and not side.doubt:
                 yield f"{label} gave other bits when it ran the same call again."
             yield from side.evidence.notes if side.evidence else ()
+        yield from self.sides.renamed
         yield from self._testbed.unresumed

@@ -10,6 +10,7 @@ from samebits.errors import UsageError
 from samebits.execution.testbed import Testbed, check_limit
 from samebits.inputs.call import Call
 from samebits.inputs.prompts import are_prompts, read_prompts
+from samebits.models.copying import private_copy
 from samebits.models.model import Model
 from samebits.models.state import Behaviour, behaviour
 from samebits.models.weights import SMALL, Holding, copies_fit, weight_bytes
@@ -20,7 +21,7 @@ from samebits.tasks.classification import Classification
 from samebits.tasks.driving import Decoding, Job
 from samebits.tasks.jobs import call_batches, encode, one_batch, prompt_job
 from samebits.tasks.streams import Stream
-from samebits.tasks.table import AnswerLike, task_for
+from samebits.tasks.table import AnswerLike, Unknown, parse_task, task_for
 from samebits.tasks.task import Task
 from samebits.tasks.transcription import Transcription
 
@@ -50,6 +51,8 @@ def prepare(testbed: Testbed, inputs: object, limit: int | None, answer: AnswerL
     if source := (recordings[0] if inputs is None else recording_at(inputs)):
         inputs = source.inputs()
     model, decoding = _as_recorded(testbed.model, recordings), _recorded_decoding(decoding, recordings)
+    if isinstance(parse_task(answer), Unknown):
+        answer = next((named for recording in recordings if (named := recording.manifest.answer) != "auto"), answer)
     sizes = {backend.options["batch"] for backend in testbed.backends if "batch" in backend.options}
     if are_prompts(inputs, model.text):
         prompts = encode(model, read_prompts(inputs, limit), decoding.new_tokens)
@@ -73,6 +76,9 @@ def prepare(testbed: Testbed, inputs: object, limit: int | None, answer: AnswerL
         stream = recorded.manifest.stream
     if stream and not isinstance(task, Stream):
         task = replace(Stream.parse(stream.partition(":")[2]), answer=task)
+    if isinstance(task, Stream) and not isinstance(model.module, Absent):
+        # A callable may run the caller's own module, and so move its state on before the reference has copied it.
+        testbed.model = replace(model, module=private_copy(model.module, share=not tried.writes_weights))
     batches = call_batches(model, itertools.chain(head, calls), sizes)
     job = Job(batches, total, model.writer, (), isinstance(inputs, str | os.PathLike), sizes, decoding, testbed.seed)
     return Prepared(task, job, _holding(testbed, tried), executors)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from samebits import floats, progress, trees
 from samebits.backends.backend import Backend
 from samebits.backends.runner import Evidence
-from samebits.comparison.findings import Doubt, Findings, OtherJob
+from samebits.comparison.findings import Doubt, Findings, Void
 from samebits.comparison.results import Fault
 from samebits.errors import CannotRun, Crashed
 from samebits.execution.executor import Executor
@@ -36,10 +36,12 @@ class RunningSides:
         self.caching = [label for label, backend in self.backends.items() if backend.traits.keeps_cache]
         self.changed: set[int] = set()
         self.repeatable: dict[str, bool] = {}
+        self.renamed: dict[str, None] = {}
+        """Notes on outputs that were matched although their names differ."""
         self._stopped: set[str] = set()
 
     def is_running(self, label: str) -> bool:
-        return label not in self._stopped and not self._findings.first(OtherJob, label)
+        return label not in self._stopped and not self._findings.first(Void, label)
 
     def evidence(self, label: str) -> Evidence | None:
         return self._executors[label].evidence() if label in self._executors else None
@@ -74,7 +76,16 @@ class RunningSides:
 
     def aligned(self, outputs: Outputs) -> Outputs:
         paths = list(outputs[self.namer(outputs)].leaves) if outputs else []
-        return {label: output.map(lambda leaves: trees.align(leaves, paths)) for label, output in outputs.items()}
+        found = {label: output.map(lambda leaves: trees.align(leaves, paths)) for label, output in outputs.items()}
+        for label, output in outputs.items():
+            sources = {id(values): path.rpartition(".")[2] for path, values in output.leaves.items()}
+            for path, values in (
+                found[label].leaves.items() if found[label].leaves.keys() != output.leaves.keys() else ()
+            ):
+                names = sources[id(values)], path.rpartition(".")[2]
+                if names[0] != names[1] and all(name and not name.isdecimal() for name in names):
+                    self.renamed[f"The output {names[0]!r} of {label} was taken for {names[1]!r}, by its place."] = None
+        return found
 
     def _observe(self, label: str, batch: Batch) -> Output | None:
         if not self.is_running(label):
@@ -90,7 +101,7 @@ class RunningSides:
         except Mismatch as reason:
             # A recording whose backend failed has ended for that reason, which stands.
             if not isinstance(reason, Ended) or self._findings.is_open(label):
-                self._findings.add(OtherJob(label, str(reason)))
+                self._findings.add(Void(label, str(reason)))
         except CannotRun as reason:
             testbed.check_input(batch.call, self._holding)
             self._findings.add(Doubt(label, str(reason)))

@@ -126,6 +126,8 @@ def _set_attention(module: Any, kind: str) -> None:
 
 
 def _joined(outputs: list[Any], parts: list[Call]) -> Any:
+    if all(trees.lists_samples(output, part.samples) for output, part in zip(outputs, parts, strict=True)):
+        return [entry for output in outputs for entry in output]
     columns: list[tuple[Tensor, ...]] = list(zip(*(trees.leaves(each).values() for each in outputs), strict=False))
     for column in columns:
         if any(each.shape != (part.samples, *column[0].shape[1:]) for each, part in zip(column, parts, strict=True)):

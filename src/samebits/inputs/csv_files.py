@@ -54,6 +54,11 @@ def _split_header(lines: list[Line], layout: Layout, file: Path) -> tuple[list[s
         counts = first == [str(place) for place in range(len(first))]
         if not counts or all(cell.lstrip("-").isdecimal() for _, cells in rest for cell in cells):
             return [f"column {place}" for place in range(1, len(first) + 1)], lines
+    elif not layout.is_known and 2 * len(numbers := [cell for cell in first if is_numeral(cell)]) > len(first):
+        # Columns may be named by whole numbers, such as years.
+        if not all(map(str.isdecimal, numbers)):
+            return [f"column {place}" for place in range(1, len(first) + 1)], lines
+        announce(f"Line {number} of {file}, {', '.join(first[:4])}, is read as the names of its columns.")
     elif layout.separator == ONE_COLUMN and not (layout.is_known or is_column_name(first[0])):
         raise UsageError(
             f"{file} has no header row that is known, as line {number} is {first[0][:60]!r}: add a first line "

@@ -33,7 +33,8 @@ def open_parquet(file: Path) -> Table:
 
 def _describe(arrow_type: Any) -> tuple[Kind, Any]:
     """A column's kind, and NumPy's type for its numbers."""
-    types, is_list = optional_module("pyarrow", "parquet").types, False
+    pyarrow = optional_module("pyarrow", "parquet")
+    types, is_list = pyarrow.types, False
     while hasattr(arrow_type, "value_type"):
         is_list |= not types.is_dictionary(arrow_type)
         arrow_type = arrow_type.value_type
@@ -44,7 +45,7 @@ def _describe(arrow_type: Any) -> tuple[Kind, Any]:
     if types.is_decimal(arrow_type):
         return "array" if is_list else "number", np.float64
     if types.is_integer(arrow_type) or types.is_floating(arrow_type) or types.is_boolean(arrow_type):
-        return "array" if is_list else "number", arrow_type.to_pandas_dtype()
+        return "array" if is_list else "number", pyarrow.array([], arrow_type).to_numpy(False).dtype
     return "text", None
 
 

@@ -30,20 +30,20 @@ class _WeightWrite(Exception):
 
 
 class _Watcher(OperatorMode):
-    """Stops an operator before it writes to the protected tensors, and notes which of the watched ones are read."""
+    """Notes which memory operators read and write, and stops one before it writes to the protected tensors."""
 
-    def __init__(self, protected: Sequence[Tensor], watched: Sequence[Tensor]) -> None:
+    def __init__(self, protected: Sequence[Tensor] = ()) -> None:
         super().__init__()
-        self._protected, self._watched = ({*map(_memory, tensors)} - {None} for tensors in (protected, watched))
-        self.wrote, self.read = False, set[int | None]()
+        self._protected = {*map(_memory, protected)} - {None}
+        self.stopped, self.read, self.written = False, set[int | None](), set[int | None]()
 
     def dispatch(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        written = [args[place] if place < len(args) else kwargs.get(key) for place, key in written_arguments(func)]
-        if written and not self._protected.isdisjoint(map(_memory, tree_flatten(written)[0])):
-            self.wrote = True
+        targets = [args[place] if place < len(args) else kwargs.get(key) for place, key in written_arguments(func)]
+        self.written.update(map(_memory, tree_flatten(targets)[0]))
+        if not self._protected.isdisjoint(self.written):
+            self.stopped = True
             raise _WeightWrite
-        if self._watched:
-            self.read |= self._watched.intersection(map(_memory, tree_flatten((args, kwargs))[0]))
+        self.read.update(map(_memory, tree_flatten((args, kwargs))[0]))
         return func(*args, **kwargs)
 
 
@@ -54,48 +54,54 @@ def _memory(value: object) -> int | None:
 
 
 def behaviour(module: nn.Module, first: Call, second: Callable[[], Call | None]) -> Behaviour:
-    """`second` gives the next call, and is asked only if the first one changes the model. The module is untouched."""
-    weights = list(module.parameters())
+    """`second` gives the next call, and is asked only if the first one sets some state. The module is untouched."""
     for call in dict.fromkeys([first.take(slice(1)) if first.samples > 1 else first, first]):
         for share in (True, False):
-            twin, watcher = private_copy(module, share=share), _Watcher(weights, [])
-            before = fingerprints(twin)
+            twin, watcher = private_copy(module, share=share), _Watcher(list(module.parameters()))
             try:
-                _run(twin, call, watcher)
+                changed = _tried(twin, call, watcher)[1]
             except Exception:
                 # A model that cannot run is reported by the comparison itself.
-                if watcher.wrote:
+                if watcher.stopped:
                     continue
                 break
-            changes = call.procedure is None and fingerprints(twin) != before
-            return Behaviour(not share, changes and _carries(module, first, second() or first, share))
+            may_carry = bool(changed) and call.procedure is None
+            return Behaviour(not share, may_carry and _carries(module, first, second() or first, share))
     return Behaviour()
 
 
 def _carries(module: nn.Module, first: Call, second: Call, share: bool) -> bool:
     """False for what is only written, such as a saved attention map, and for a cache that is filled once."""
-    carried, fresh = private_copy(module, share=share), private_copy(module, share=share)
+    carried, watcher = private_copy(module, share=share), _Watcher()
     try:
-        initial = fingerprints(carried)
-        _run(carried, first)
-        once = fingerprints(carried)
-        left = {
-            path: value
-            for path, value in _state(carried)
-            if isinstance(value, Tensor) and once[path] != initial.get(path)
-        }
-        outputs, twice = _run(carried, second, watcher := _Watcher([], [*left.values()])), fingerprints(carried)
-        if any(_memory(value) in watcher.read and twice.get(path) != once[path] for path, value in left.items()):
+        left = _tried(carried, first, _Watcher())[1]
+        again = _tried(carried, first, watcher)[1]
+        # Nothing shows whether a Python number is read, so one that goes on changing counts as state.
+        if any(
+            not isinstance(left[path], Tensor) or _memory(left[path]) in watcher.read
+            for path in left.keys() & again.keys()
+        ):
             return True
-        expected = _run(fresh, second, _Watcher([], []))
+        outputs, expected = (
+            _tried(twin, second, _Watcher())[0] for twin in (carried, private_copy(module, share=share))
+        )
     except Exception:
         return True
     return outputs.keys() != expected.keys() or not all(map(floats.same_bits, outputs.values(), expected.values()))
 
 
-def _run(module: nn.Module, call: Call, watcher: _Watcher | None = None) -> trees.Leaves:
-    with ambient.seeded(0), ambient.uncompiled(), watcher or contextlib.nullcontext():
-        return trees.leaves(call.copy().on(module))
+def _tried(module: nn.Module, call: Call, watcher: _Watcher) -> tuple[trees.Leaves, dict[str, object]]:
+    """The outputs, and the state that the call set. A tensor counts even if it kept its value, as it may in silence."""
+    before = dict(_state(module))
+    with ambient.seeded(0), ambient.uncompiled(), watcher:
+        output = call.copy().on(module)
+
+    def was_set(path: str, value: object) -> bool:
+        if isinstance(value, Tensor):
+            return value is not before.get(path) or _memory(value) in watcher.written - {None}
+        return path not in before or repr(value) != repr(before[path])
+
+    return trees.leaves(output), {path: value for path, value in _state(module) if was_set(path, value)}
 
 
 def fingerprints(module: nn.Module) -> dict[str, object]:

@@ -1,6 +1,6 @@
 """Object detection: the answer is the set of boxes, matched in any order by class and overlap."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,9 +42,9 @@ class Detection(Task):
         words = [*([] if self.threshold is None else [str(self.threshold)]), *["sigmoid"] * self.sigmoid]
         return f"boxes:{'+'.join(words)}" if words else "boxes"
 
-    def required(self, paths: Sequence[str]) -> list[str]:
+    def required(self, outputs: trees.Leaves) -> list[str]:
         known = ("logits", "pred_logits", "pred_boxes", *_BOXES, *_SCORES, *_CLASSES)
-        return [path for path in paths if path.rpartition(".")[2] in known] or list(paths)
+        return [path for path in outputs if path.rpartition(".")[2] in known] or list(outputs)
 
     def read(self, outputs: trees.Leaves, batch: Batch, structure: Callable[[], Any]) -> trees.Leaves:
         """For each image, (boxes, 6): two corners, the score and the class."""

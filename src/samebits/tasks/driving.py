@@ -23,6 +23,8 @@ class Batch:
     text: Text | None = None
     parts: Mapping[str, int] = field(default_factory=dict)
     """For a stream: the start of each of its calls' output paths, and that call's first sample."""
+    contents: Sequence[int] = ()
+    """For a task that takes the whole set: a number for each sample, which is equal for equal samples."""
 
     @classmethod
     def of(cls, call: Call, start: int = 0) -> "Batch":
@@ -30,6 +32,12 @@ class Batch:
 
     def with_arguments(self, **keywords: Any) -> "Batch":
         return replace(self, call=replace(self.call, kwargs={**self.call.kwargs, **keywords}))
+
+    def content_hashes(self) -> list[int]:
+        if self.prompts:
+            return [hash(tuple(encoded.tokens)) for encoded in self.prompts]
+        rows = self.call.split(1) if self.call.rows else []
+        return [hash(row.digest) for row in rows] if len(rows) == len(self.samples) else list(self.samples)
 
     def rows(self, outputs: trees.Leaves) -> int:
         """The number of samples if every output has a row for each, and otherwise one."""

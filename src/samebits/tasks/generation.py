@@ -38,9 +38,6 @@ class Generation(Task):
         batches = prompt_batches(Score.of(job.text), job.text, job.prompts, chosen, job.batch_sizes)
         yield from decode(job, batches, sides, len(chosen), len(longest), "prompts")
 
-    def required(self, paths: Sequence[str]) -> list[str]:
-        return list(paths)
-
     def compare(self, first: trees.Leaves, second: trees.Leaves, batch: Batch) -> Agreement:
         if "tokens" not in first:
             return _compare_forced(first[""], second[""], batch)

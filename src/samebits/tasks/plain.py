@@ -34,8 +34,13 @@ class Integers(Task):
     description = "the integer outputs"
     any_shape = True
 
+    def required(self, outputs: trees.Leaves) -> list[str]:
+        return [path for path, values in outputs.items() if is_integer(values)]
+
     def read(self, outputs: trees.Leaves, batch: Batch, structure: Callable[[], Any]) -> trees.Leaves:
-        return {path: values for path, values in outputs.items() if is_integer(values)}
+        if not (paths := self.required(outputs)):
+            raise UsageError("The model has no integer output: set another answer.")
+        return {path: outputs[path] for path in paths}
 
     def compare(self, first: trees.Leaves, second: trees.Leaves, batch: Batch) -> Agreement:
         rows = min(batch.rows(first), batch.rows(second))
@@ -54,6 +59,9 @@ class CustomAnswer(Integers):
 
     form = "function"
     function: Callable[[Any], Any]
+
+    def required(self, outputs: trees.Leaves) -> list[str]:
+        return []
 
     def read(self, outputs: trees.Leaves, batch: Batch, structure: Callable[[], Any]) -> trees.Leaves:
         if not (answers := trees.leaves(answer := self.function(structure()))):

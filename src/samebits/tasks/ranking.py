@@ -40,7 +40,10 @@ class Ranking(Task):
             lists.setdefault(row if ours.shape[1] > 1 else prompt and prompt.pair and prompt.text, []).append(row)
         changed, measures = torch.zeros(len(ours), dtype=torch.bool), list[Measure]()
         for rows in (rows for rows in lists.values() if ours[rows].numel() > 1):
-            orders = [values[rows].flatten().argsort(descending=True, stable=True) for values in (ours, theirs)]
+            # Equal candidates share the first one's score, so that rounding cannot make them change places.
+            firsts: dict[int, int] = {}
+            scored = [firsts.setdefault(batch.contents[row], row) for row in rows]
+            orders = [values[scored].flatten().argsort(descending=True, stable=True) for values in (ours, theirs)]
             ranks = [order.argsort() for order in orders]
             changed[rows] = (ranks[0] != ranks[1]).view(len(rows), -1).any(1)
             measures.append(Measure.share("queries with another best result", int(orders[0][0] != orders[1][0]), 1))

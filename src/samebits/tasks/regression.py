@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from samebits import floats, trees
 from samebits.results import Measure
 from samebits.tasks.driving import Batch
-from samebits.tasks.task import Agreement, Task, by_sample, finite_number, scores
+from samebits.tasks.task import Agreement, Task, by_sample, finite_number, named, scores
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,11 @@ class Regression(Task):
         return "regression" if self.tolerance is None else f"regression:{self.tolerance}"
 
     def read(self, outputs: trees.Leaves, batch: Batch, structure: Callable[[], Any]) -> trees.Leaves:
-        return {"": scores(outputs)}
+        """The logits, or without those every floating-point output, as one row for each sample."""
+        if (predicted := named(outputs, "logits")) is not None:
+            return {"": predicted}
+        heads = [values for values in outputs.values() if values.is_floating_point()] or [scores(outputs)]
+        return {"": torch.cat([by_sample(values.double(), batch.rows(outputs)) for values in heads], 1)}
 
     def compare(self, first: trees.Leaves, second: trees.Leaves, batch: Batch) -> Agreement:
         gaps = by_sample(floats.distance(first[""], second[""]), batch.rows(first))

@@ -52,14 +52,15 @@ class Retrieval(Task):
     def compare(self, first: trees.Leaves, second: trees.Leaves, batch: Batch) -> Agreement:
         old, new = first[""], second[""]
         # For unit vectors this equals 1 - cosine, without the cancellation.
-        measures = [Measure(COSINE, "largest", float((old - new).square().sum(1).max()) / 2)]
+        measures = [Measure(COSINE, "largest", float((old - new).square().sum(1).nan_to_num(0).max()) / 2)]
         if len(old) < _FEWEST:
             return Agreement(None, measures)
-        expected = _nearest(old, old)
+        # Which of two equal samples is found says nothing.
+        expected, contents = _nearest(old, old), torch.tensor(batch.contents)
         searches: Sequence[tuple[str, Tensor]] = (("on a new index", new), ("on the old index", old))
         changed = torch.zeros(len(old), dtype=torch.bool)
         for name, index in searches:
-            moved = (expected if torch.equal(old, new) else _nearest(new, index)) != expected
+            moved = contents[expected if torch.equal(old, new) else _nearest(new, index)] != contents[expected]
             measures.append(Measure.share(f"new queries with another neighbour {name}", int(moved.sum()), len(moved)))
             changed |= moved
         return Agreement(changed, measures)
@@ -72,7 +73,7 @@ def _nearest(queries: Tensor, index: Tensor) -> Tensor:
     """For each sample's unit vector in `queries`, the closest other sample in `index`."""
     nearest = []
     for start in range(0, len(queries), _QUERIES_AT_ONCE):
-        similarity = queries[start : start + _QUERIES_AT_ONCE] @ index.T
+        similarity = (queries[start : start + _QUERIES_AT_ONCE] @ index.T).nan_to_num_(-2)
         similarity.diagonal(start).fill_(-torch.inf)
         nearest.append(similarity.argmax(1))
     return torch.cat(nearest)

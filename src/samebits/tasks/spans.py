@@ -32,12 +32,12 @@ class Spans(Task):
     def procedure(self, text: Text) -> Procedure:
         return PerToken.of(text, NAMES)
 
-    def required(self, paths: Sequence[str]) -> list[str]:
-        by_name = {path.rpartition(".")[2]: path for path in paths}
-        return [by_name[name] for name in NAMES] if by_name.keys() >= set(NAMES) else list(paths[:2])
+    def required(self, outputs: trees.Leaves) -> list[str]:
+        by_name = {path.rpartition(".")[2]: path for path in outputs}
+        return [by_name[name] for name in NAMES] if by_name.keys() >= set(NAMES) else list(outputs)[:2]
 
     def read(self, outputs: trees.Leaves, batch: Batch, structure: Callable[[], Any]) -> trees.Leaves:
-        logits = [outputs[path] for path in self.required(list(outputs))]
+        logits = [outputs[path] for path in self.required(outputs)]
         if len(logits) != 2 or logits[0].ndim != 2 or logits[0].shape != logits[1].shape:
             raise UsageError(
                 "A span needs start and end logits, each (samples, tokens): return both, or set another answer."

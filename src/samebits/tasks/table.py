@@ -68,6 +68,11 @@ def parse_task(answer: AnswerLike) -> Task:
         raise UsageError(f"{answer!r} is not an answer: write one of {forms}.") from None
 
 
+def storable_name(task: Task) -> str:
+    """A name that `parse_task` reads back on another machine."""
+    return task.name if type(task) in TASKS else "auto"
+
+
 def own_task(model: Model) -> Task:
     """The task that the model was made for, as far as its kind tells."""
     return parse_task(model.answer or "auto")
@@ -127,7 +132,7 @@ def _guessed(outputs: trees.Leaves, batch: Batch) -> Task:
     if all(named(outputs, name) is not None for name in NAMES):
         return Spans(assumed=True)
     # torchvision's segmentation models name their logits so.
-    if list(outputs) in (["out"], ["out", "aux"]) and values.ndim == 4:
+    if outputs.keys() - {"aux"} == {"out"} and values.ndim == 4:
         return Segmentation(assumed=True)
     if len(outputs) == 1 or "logits" in outputs:
         per_sample = values.ndim == 2 and batch.call.rows in (None, len(values)) and values.shape[1] > 1

@@ -19,8 +19,8 @@ from samebits.tasks.tokens import Divergence
 
 
 def scores_path(paths: Sequence[str]) -> str:
-    """The output that answers are read from: the one named logits, or else the first."""
-    return next((path for path in paths if path.rpartition(".")[2] == "logits"), paths[0])
+    """The output that answers are read from: the one named logits, or torchvision's out, or else the first."""
+    return next((path for name in ("logits", "out") for path in paths if path.rpartition(".")[2] == name), paths[0])
 
 
 def scores(outputs: trees.Leaves) -> Tensor:
@@ -96,9 +96,9 @@ class Task:
             yield ToAnswer(batch, outputs)
             yield ToJudge(batch, outputs)
 
-    def required(self, paths: Sequence[str]) -> list[str]:
+    def required(self, outputs: trees.Leaves) -> list[str]:
         """The outputs that a backend may not leave out."""
-        return [scores_path(paths)]
+        return [scores_path(list(outputs))]
 
     def read(self, outputs: trees.Leaves, batch: Batch, structure: Callable[[], Any]) -> trees.Leaves:
         """The part of the outputs that the methods below take. `structure` gives them as the model returns them."""
@@ -114,7 +114,7 @@ class Task:
 
     def decisions(self, outputs: trees.Leaves) -> Tensor:
         """Scores as (samples, ..., classes), such that another top class anywhere is another answer."""
-        raise UsageError(f"The search splits a top class or a threshold, and the answer {self.name} is neither.")
+        raise UsageError(f"The search cannot split the answer {self.name}: set answer to argmax or threshold:T.")
 
     @property
     def no_margin(self) -> str:

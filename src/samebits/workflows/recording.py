@@ -28,7 +28,7 @@ from samebits.models.loading import ModelLike
 from samebits.recordings.format import Recording, StoredProbe, store_call
 from samebits.results import document, plain
 from samebits.tasks.driving import Batch, Decoding
-from samebits.tasks.table import parse_task
+from samebits.tasks.table import parse_task, storable_name
 from samebits.workflows.recorder import Recorder
 
 
@@ -128,7 +128,7 @@ def record(
                 for output in loop.sides.run(Batch.of(call, probe.index)).values()
             ]
             result, (side,) = loop.result(), loop.results().values()
-        stored_answer = earlier.manifest.answer if earlier else answer if isinstance(answer, str) else "auto"
+        stored_answer = earlier.manifest.answer if earlier and answer == "auto" else storable_name(task)
         writer.finish(recorder.manifest(prepared, side, stored_answer, taped))
     notes = list(result.notes)
     if len(taped) < min(count, result.samples):

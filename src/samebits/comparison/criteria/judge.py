@@ -18,7 +18,7 @@ from samebits.reference.model import NoReference, Reference, Truth, close
 
 RANDOM = (
     "the model gives other outputs from run to run: call model.eval(), and take randomness "
-    "out of its forward pass. State must lie in a module's buffers or attributes."
+    "out of its forward pass. If it keeps state, set answer (--answer) to stream."
 )
 _ZEROED_PADDING = (
     "zeros at nn.TransformerEncoder's padded positions, from its fast path, where another backend computes values. "

@@ -7,7 +7,7 @@ from dataclasses import replace
 from samebits import floats, trees
 from samebits.comparison.criteria.criterion import Case, Criterion
 from samebits.comparison.criteria.rounding import RoundingCriterion
-from samebits.comparison.findings import Checked, Doubt, Finding, Findings, OtherJob
+from samebits.comparison.findings import Checked, Doubt, Finding, Findings, Void
 from samebits.comparison.results import Fault, SideResult
 from samebits.inputs.call import Call
 from samebits.recordings.format import Recording
@@ -38,7 +38,7 @@ class RecordingCriterion(Criterion):
         """Before the first batch. `weights` are the digests that each recording should have."""
         for label, then in self._then.items():
             if how := other_weights(self._executors[label].recording.manifest.weights, weights):
-                yield OtherJob(label, f"it was recorded with other weights ({how}): use the same, or record again.")
+                yield Void(label, f"it was recorded with other weights ({how}): use the same, or record again.")
             if then.fault:
                 yield replace(then.fault, side=label)
             if then.doubt:
@@ -51,9 +51,9 @@ class RecordingCriterion(Criterion):
                 self._unquestioned.remove(label)
                 reference = self._rounding.judge_of(label, case.batch.call).reference
                 if not _references_hold(self._executors[label].recording, reference, case.batch.call):
-                    yield OtherJob(label, OTHER_MODEL)
+                    yield Void(label, OTHER_MODEL)
                 elif self._executors[label].rebatched:
-                    yield OtherJob(label, OTHER_BATCHES)
+                    yield Void(label, OTHER_BATCHES)
 
     def conclude(self) -> Iterator[Finding | str]:
         for label, executor in self._executors.items():

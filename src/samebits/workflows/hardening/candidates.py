@@ -28,6 +28,8 @@ Defended = tuple[Deployment, str]
 
 def _margin_task(subject: HardeningTarget) -> tuple[Task, str]:
     """With the argument that names it."""
+    if subject.task is None:
+        raise UsageError("It needs an answer with a margin, and this model's task has none.")
     task = margin_task(subject.model, subject.task, on_prompts=False)
     return task, "" if task.name == "argmax" else f", answer={task.name!r}"
 

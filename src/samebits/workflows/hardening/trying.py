@@ -75,7 +75,9 @@ def harden_testbed(
         trials = [] if undefended.slowdown is None else [_tried(gauge, name) for name in names]
     notes = [gauge.unsearched] if gauge.unsearched else []
     if subject.task is None:
-        notes.append("The model has no answer to split, so only the bits were compared: set answer if it has one.")
+        notes.append(
+            "The model has no answer to split, or none that one sample decides, so only the bits were compared."
+        )
     elif gauge.search and not (gauge.search.chimeras or gauge.search.verdict):
         notes.append("The search did not split the undefended model either, so finding nothing says little.")
     return Hardening(testbed.model.name, [each.label for each in testbed.backends], undefended, trials, notes)
