@@ -46,8 +46,8 @@ def test_outputs_are_matched_by_name_in_any_order(graph, runtime):
 
 
 def test_outputs_without_a_partner_are_noted_and_the_rest_keep_the_models_paths(graph):
-    ports = "(float[2,3] x) => (float[2,3] end, float[2,3] start, float[2,3] extra)"
-    output, notes = run(spans, X, graph(ports + "{end = Abs(x) start = Neg(x) extra = Relu(x)}"))
+    ports = "(float[2,3] x) => (float[2,3] end, float[2,3] start, bool[2,3] extra)"
+    output, notes = run(spans, X, graph(ports + "{end = Abs(x) start = Neg(x) extra = IsNaN(x)}"))
     assert {path: values.tolist() for path, values in output.items()} == {
         "span.start": (-X).tolist(),
         "span.end": X.abs().tolist(),
