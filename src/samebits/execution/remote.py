@@ -165,7 +165,10 @@ def merged_evidence(found: Sequence[Evidence]) -> Evidence | None:
     if not found:
         return None
     worst = max(found, key=lambda each: (bool(each.fallback), bool(each.lowered)))
-    return replace(worst, work=f"{worst.work} on one of {len(found)} Ray workers" if found[1:] else worst.work)
+    notes = list(dict.fromkeys(note for evidence in found for note in evidence.notes))
+    return replace(
+        worst, notes=notes, work=f"{worst.work} on one of {len(found)} Ray workers" if found[1:] else worst.work
+    )
 
 
 class ClusterTestbed(Testbed):

@@ -122,6 +122,8 @@ def _tried(model: Model, inputs: object, backend: Backend, key: str, text: str, 
     changed = replace(backend, label=f"with {name}", options=backend.options | {key: runner.accepts[key](text)})
     # Static shapes would compile once for each token of a growing cache.
     static: dict[str, Any] = {"new_tokens": 1, "decode": 0} if name == "dynamic=off" else {}
+    if key in ("batch", "neighbours") and model.text and not backend.options.get("padding", model.text.feeding.side):
+        raise CannotRun("This model's prompts always run alone.")
     result = compare(model, inputs, [backend, changed], **options | static)
     if result.samples == 1 and key in ("batch", "neighbours", "padding"):
         raise CannotRun("It needs two or more samples.")

@@ -158,11 +158,11 @@ class RoundingCriterion(Criterion):
 
 
 def _is_chaotic(envelope: Envelope) -> bool:
-    """Whether outputs of zero would lie within it."""
+    """Whether outputs of zero would lie within it. A choice among ties moves values far too, and is judged apart."""
     spreads = [
         spread for spread in envelope.spreads.values() if spread.truth.is_floating_point() and spread.truth.numel()
     ]
-    if not (envelope.runs and spreads):
+    if envelope.truth.events.chooses or not (envelope.runs and spreads):
         return False
     sizes = ([float(part.nan_to_num(0, 0, 0).norm()) for part in (spread.truth, spread.typical)] for spread in spreads)
     return all(0 < size < OVERALL_FACTOR * noise for size, noise in sizes)
