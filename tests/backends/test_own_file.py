@@ -46,8 +46,8 @@ def test_outputs_are_matched_by_name_in_any_order(graph, runtime):
 
 
 def test_outputs_without_a_partner_are_noted_and_the_rest_keep_the_models_paths(graph):
-    ports = "(float[2,3] x) => (float[2,3] end, float[2,3] start, float[2,3] extra)"
-    output, notes = run(spans, X, graph(ports + "{end = Abs(x) start = Neg(x) extra = Relu(x)}"))
+    ports = "(float[2,3] x) => (float[2,3] end, float[2,3] start, bool[2,3] extra)"
+    output, notes = run(spans, X, graph(ports + "{end = Abs(x) start = Neg(x) extra = IsNaN(x)}"))
     assert {path: values.tolist() for path, values in output.items()} == {
         "span.start": (-X).tolist(),
         "span.end": X.abs().tolist(),
@@ -135,3 +135,9 @@ def test_a_sequence_becomes_its_tensors(graph):
     backend = graph("(float[n,3] x) => (seq(float[n,3]) y) {a = Neg(x) y = SequenceConstruct(x, a)}")
     assert sb.compare(lambda x: [x, -x], X, ["eager", backend]).verdict == "identical"
     assert faults(sb.compare(lambda x: [x, x], X, ["eager", backend])) == [(backend, "values")]
+
+
+def test_string_outputs_are_equal_where_their_text_is(graph):
+    labels = 'y = ai.onnx.ml.CategoryMapper<cats_int64s = [0, 1], cats_strings = ["cat", "dog"]>(x)'
+    output, _ = run(lambda x: x, torch.tensor([0, 1, 0]), graph(f"(int64[n] x) => (string[n] y) {{{labels}}}"))
+    assert (output == output[0]).tolist() == [True, False, True]

@@ -17,6 +17,7 @@ from samebits.comparison.cost import Cost, NoiseStatistics
 from samebits.comparison.criteria.criterion import Case, Criterion
 from samebits.comparison.criteria.finite import FiniteCriterion, nonfinite_rows
 from samebits.comparison.criteria.gross import GrossCriterion
+from samebits.comparison.criteria.late_state import LateStateCriterion
 from samebits.comparison.criteria.module_runtime import ModuleRuntimeCriterion
 from samebits.comparison.criteria.observed import Seen
 from samebits.comparison.criteria.overwriting import OverwritingCriterion
@@ -25,7 +26,7 @@ from samebits.comparison.criteria.rounding import RoundingCriterion
 from samebits.comparison.criteria.runtime import RuntimeCriterion
 from samebits.comparison.criteria.soundness import SoundnessCriterion
 from samebits.comparison.criteria.stored import StoredCriterion
-from samebits.comparison.findings import Checked, Finding, Findings, OtherJob
+from samebits.comparison.findings import Checked, Finding, Findings, Void
 from samebits.comparison.formats import read_formats
 from samebits.comparison.preparing import Prepared
 from samebits.comparison.results import Comparison, Pair, SideResult
@@ -82,6 +83,7 @@ class ComparisonLoop:
             rounding or StoredCriterion(recordings, self._findings),
             recorded,
             OverwritingCriterion(*shared),
+            LateStateCriterion(*shared),
             self._finite,
             ModuleRuntimeCriterion(*shared, model, formats.opened),
             RuntimeCriterion(*shared, model, holding, testbed.seed, self.sides.evidence),
@@ -116,8 +118,8 @@ class ComparisonLoop:
 
     def _partial(self, outputs: Outputs) -> set[str]:
         """The files that lack some of the model's outputs, though none that the task needs."""
-        paths = list(outputs[self.sides.namer(outputs)].leaves)
-        needed = set(self.task.required(paths) if paths else ())
+        whole = outputs[self.sides.namer(outputs)].leaves
+        needed = set(self.task.required(whole) if whole else ())
         able = (label for label in outputs if self.sides.backends[label].traits.may_omit_outputs)
         return {label for label in able if needed <= outputs[label].leaves.keys()}
 
@@ -139,7 +141,7 @@ class ComparisonLoop:
 
         def read(label: str, leaves: trees.Leaves) -> trees.Leaves:
             if (key := (label, *leaves)) not in cache:
-                cache[key] = task.read(leaves, batch, partial(self._structures.around, batch.call, leaves.values()))
+                cache[key] = task.read(leaves, batch, partial(self._structures.around, batch.call, leaves))
             return cache[key]
 
         for label in usable if outputs[namer].leaves else ():
@@ -258,7 +260,7 @@ class ComparisonLoop:
             self._accuracy[first.label].drop_to(self._accuracy[second.label]),
             self._is_quantised(second.label),
         )
-        if any(self._findings.first(OtherJob, side.label) for side in (first, second)):
+        if any(self._findings.first(Void, side.label) for side in (first, second)):
             distances, answers, noise, drop = PairStatistics(), AnswerStatistics(), NoiseStatistics(), None
         answers.finish(self.task)
         measures, apart = answers.measures, distances.distances
@@ -312,4 +314,5 @@ class ComparisonLoop:
             if side.repeatable is False and not side.doubt:
                 yield f"{label} gave other bits when it ran the same call again."
             yield from side.evidence.notes if side.evidence else ()
+        yield from self.sides.renamed
         yield from self._testbed.unresumed

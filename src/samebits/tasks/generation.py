@@ -38,9 +38,6 @@ class Generation(Task):
         batches = prompt_batches(Score.of(job.text), job.text, job.prompts, chosen, job.batch_sizes)
         yield from decode(job, batches, sides, len(chosen), len(longest), "prompts")
 
-    def required(self, paths: Sequence[str]) -> list[str]:
-        return list(paths)
-
     def signals(self, outputs: trees.Leaves) -> trees.Leaves:
         """Each step's logits less their mean, which the softmax ignores and quantising moves a long way."""
         return {

@@ -53,18 +53,19 @@ class Retrieval(Task):
     def compare(self, first: trees.Leaves, second: trees.Leaves, batch: Batch) -> Agreement:
         old, new = first[""], second[""]
         # For unit vectors this equals 1 - cosine, without the cancellation.
-        distances = (old - new).square().sum(1) / 2
+        distances = (old - new).square().sum(1).nan_to_num(0) / 2
         measures = [
             Measure(COSINE, "largest", float(distances.max())),
             Measure(COSINE, "mean", float(distances.mean()), len(old)),
         ]
         if len(old) < _FEWEST:
             return Agreement(None, measures)
-        expected = _nearest(old, old)
+        # Which of two equal samples is found says nothing.
+        expected, contents = _nearest(old, old), torch.tensor(batch.contents)
         searches: Sequence[tuple[str, Tensor]] = ((NEW_INDEX, new), (OLD_INDEX, old))
         changed = torch.zeros(len(old), dtype=torch.bool)
         for name, index in searches:
-            moved = (expected if torch.equal(old, new) else _nearest(new, index)) != expected
+            moved = contents[expected if torch.equal(old, new) else _nearest(new, index)] != contents[expected]
             measures.append(Measure.share(name, int(moved.sum()), len(moved)))
             changed |= moved
         return Agreement(changed, measures)
@@ -77,7 +78,7 @@ def _nearest(queries: Tensor, index: Tensor) -> Tensor:
     """For each sample's unit vector in `queries`, the closest other sample in `index`."""
     nearest = []
     for start in range(0, len(queries), _QUERIES_AT_ONCE):
-        similarity = queries[start : start + _QUERIES_AT_ONCE] @ index.T
+        similarity = (queries[start : start + _QUERIES_AT_ONCE] @ index.T).nan_to_num_(-2)
         similarity.diagonal(start).fill_(-torch.inf)
         nearest.append(similarity.argmax(1))
     return torch.cat(nearest)

@@ -13,7 +13,7 @@ from samebits.backends.backend import Backend
 from samebits.backends.eager import Eager
 from samebits.comparison.coarsest import simulate
 from samebits.comparison.criteria.criterion import Case, Criterion
-from samebits.comparison.findings import Doubt, Finding, Findings, NotCheckable, OtherJob
+from samebits.comparison.findings import Doubt, Finding, Findings, NotCheckable, Void
 from samebits.comparison.following import Following, counted
 from samebits.comparison.results import Fault
 from samebits.comparison.statistics import comparable
@@ -74,7 +74,7 @@ class GrossCriterion(Criterion):
     def _could_fail(self, label: str) -> bool:
         """A doubt about one question leaves this check meaningful, and one about the model does not."""
         doubt = self.findings.first(Doubt, label)
-        closed = self.findings.first(Fault, label) or self.findings.first(OtherJob, label)
+        closed = self.findings.first(Fault, label) or self.findings.first(Void, label)
         return not closed and (doubt is None or doubt.question is not None)
 
     def judge(self, case: Case) -> Iterator[Finding]:
