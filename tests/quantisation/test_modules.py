@@ -240,6 +240,12 @@ class TestLanguageModels:
 
 
 class TestKeepingInFloat:
+    @pytest.mark.parametrize(("way", "argument"), [("int4 W4A16", "ignore"), ("fp8 blocks", "modules_to_not_convert")])
+    def test_a_checkpoints_recipe_also_names_what_was_in_float(self, language_model, way, argument):
+        served = sb.Backend.parse(f"python:call={save_quantised(language_model, way)},dtype={way.split()[0]}")
+        opened, layer = open_quantised(served, sb.load_model(language_model)), "model.layers.1.mlp.up_proj"
+        assert opened.recipe([layer]) == f"{argument}={[layer, 'lm_head']}"
+
     @pytest.mark.parametrize("library", ["torchao", "torch.ao"])
     def test_the_recipe_makes_the_module_that_samebits_ran(self, net, x, tmp_path, library):
         def quantised(**options):

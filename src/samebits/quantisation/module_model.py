@@ -92,10 +92,12 @@ class QuantisedModule(QuantisedModel):
         """Beside a library's layers, one that runs the model's code was left in float, whatever its weights."""
         part: Any = self.served.get_submodule(self.root).get_submodule(name)
         source: Any = self.sources[name]
-        has_own_code = type(part).forward is not type(source).forward or "forward" in vars(part)
-        if has_own_code or len(forward_hooks(part)) > len(forward_hooks(source)):
+        if type(part).forward is not type(source).forward:
             return False
-        return has_library or (type(part.weight) is type(source.weight) and _is_cast(part.weight, source.weight))
+        if has_library:
+            return True
+        is_hooked = "forward" in vars(part) or len(forward_hooks(part)) > len(forward_hooks(source))
+        return not is_hooked and type(part.weight) is type(source.weight) and _is_cast(part.weight, source.weight)
 
     def _probe(self, name: str, part: nn.Module, format: Format) -> None:
         source: Any = self.sources[name]
