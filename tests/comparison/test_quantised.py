@@ -134,9 +134,11 @@ def test_whether_embeddings_may_be_mixed(x):
 
 def test_a_file_needs_no_declaration_but_a_declared_precision_stands(tmp_path):
     module, x = subject(Convolutional)
-    file = f"onnxruntime:file={quantised(exported(module, x, tmp_path / 'float.onnx'), 'dynamic')}"
-    result = sb.compare(module, x, ["eager", file])
-    assert (result.faults, result.sides[1].format) == ([], "int8")
+    source = exported(module, x, tmp_path / "float.onnx")
+    file = f"onnxruntime:file={quantised(source, 'QDQ', x)}"
+    for model in (module, source):
+        result = sb.compare(model, x, ["eager", file])
+        assert (result.verdict, result.sides[1].format) == ("quantisation", "int8")
     assert [fault.kind for fault in sb.compare(module, x, ["eager", f"{file},dtype=f32"]).faults] == ["precision"]
 
 

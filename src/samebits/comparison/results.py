@@ -245,7 +245,7 @@ class Pair:
         lines = [self.summary]
         lines += [str(cause) for side in (self.first, self.second) if side.fault for cause in side.fault.causes]
         lines += [
-            f"{QUESTIONS[question]} {_word(question, answer)}{answer.detail}"
+            f"{QUESTIONS[question]} {_worded(question, answer, self.summary)}"
             for question, answer in self.questions.items()
         ]
         if self.quantised and self.cost.mixing and self.verdict != "fault":
@@ -267,12 +267,14 @@ class Pair:
         return document("pair", **plain(self))
 
 
-def _word(question: Question, answer: Answer) -> str:
+def _worded(question: Question, answer: Answer, summary: str) -> str:
     if answer.status == "not checkable":
-        return "Not checkable. "
+        return f"Not checkable. {answer.detail}"
     if question == "cost":
-        return "Too much. " if answer.status == "failed" else ""
-    return "No. " if answer.status == "failed" else "Yes. "
+        return f"Too much. {answer.detail}" if answer.status == "failed" else answer.detail
+    if answer.status == "answered":
+        return f"Yes. {answer.detail}"
+    return "No: see the fault." if answer.detail.removeprefix("It has ")[:-1] in summary else f"No. {answer.detail}"
 
 
 @dataclass(frozen=True)

@@ -88,8 +88,7 @@ def _prelu(x: Tensor, slope: Tensor, *, opset: int) -> Tensor:
 
 @operator("Clip")
 def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    x = x if min is None else x.clamp(min=min)
-    return x if max is None else x.clamp(max=max)
+    return x if min is None and max is None else x.clamp(min, max)
 
 
 @operator("Gemm")
