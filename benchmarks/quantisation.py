@@ -43,7 +43,7 @@ def run(case, subject):
 
 
 def is_traced(case, result):
-    """The first cause names the layer, and no cause of that kind names only another."""
+    """Every cause in the weights names the layer, or if there is none, the first cause does."""
     places = [where for name, where in result["causes"] if name == "weights"] or [w for _, w in result["causes"][:1]]
     return bool(places) and all(case.layer in where for where in places)
 

@@ -59,6 +59,23 @@ def zero_point(layer):
     layer.change(layer.zero, lambda values: values ^ 0x11 if layer.node.op_type == "MatMulNBits" else values + 2)
 
 
+def negated(layer):
+    scales(layer, -1)
+
+
+def swapped_halves(layer):
+    """Of each byte that holds two levels."""
+    layer.change(layer.node.input[1], lambda values: values >> 4 | values << 4)
+
+
+def other_layout(layer):
+    layer.change(layer.node.input[1], lambda values: values.T.reshape(values.shape))
+
+
+def other_signedness(layer):
+    layer.change(layer.node.input[1], lambda values: values ^ 128)
+
+
 def zero_bias(layer):
     node = layer.node
     if node.op_type in ("Conv", "Gemm"):

@@ -65,6 +65,11 @@ def test_an_honest_file_is_sound(kind, way, settings, tmp_path):
         (Convolutional, "QOperator", mistakes.zero_bias, "weights"),
         (Textual, "dynamic", mistakes.zero_point, "weights"),
         (Textual, "dynamic", mistakes.no_bias, "weights"),
+        (Textual, "dynamic", mistakes.negated, "weights"),
+        (Textual, "dynamic", mistakes.other_layout, "weights"),
+        (Textual, "dynamic", mistakes.other_signedness, "weights"),
+        (Textual, "nbits", mistakes.swapped_halves, "weights"),
+        (Textual, "nbits", mistakes.one_scale, "weights"),
         (Textual, "nbits", mistakes.scales, "weights"),
         (Textual, "nbits", mistakes.shifted_scales, "weights"),
         (Textual, "nbits", mistakes.zero_point, "weights"),
@@ -182,3 +187,20 @@ def test_a_zero_point_that_undoes_a_relu_is_traced(tmp_path):
     module, x, file = _made(tmp_path, Convolutional, "QDQ")
     first = _compared(module, x, mistakes.planted(file, "/stem/stem.0/Conv", raised)).causes[0]
     assert first.name == "calibration" and "/stem/stem.0/Conv" in first.where
+
+
+def test_a_quantised_mask_is_named(tmp_path):
+    class Masked(torch.nn.Linear):
+        def forward(self, x):
+            mask = torch.zeros_like(x).masked_fill(x > 1, -3e38)
+            return (super().forward(x) + mask).softmax(-1)
+
+    torch.manual_seed(0)
+    module, x = Masked(32, 32), torch.randn(32, 32)
+    first = _compared(module, x, quantised(exported(module, x, tmp_path / "float.onnx"), "QDQ", x)).causes[0]
+    assert first.name == "calibration" and "mask" in first.fix
+
+
+def test_a_format_that_is_not_known_is_named(tmp_path):
+    result = _compared(*_made(tmp_path, Textual, "nbits", bits=2))
+    assert result.verdict == "inconclusive" and "int2" in result.sides[1].doubt

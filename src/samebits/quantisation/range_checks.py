@@ -10,6 +10,8 @@ from samebits.quantisation.flaws import Flaw, in_calibration
 from samebits.quantisation.layers import Quantiser
 from samebits.quantisation.matching import Match
 
+_TOO_NARROW = (0.2, 0.05), (0.05, 0.1), (0.02, 0.25)
+"""A share of values cut off, and the relative error from which that is a mistake."""
 _MASK = 1e30
 _JUDGED = 2**15
 """About how many values of a tensor."""
@@ -67,7 +69,7 @@ def _judge(activation: Activation, values: Tensor) -> Flaw | None:
     ranges += f"and these inputs give it {least:.3g} to {most:.3g}"
     # Percentile and entropy calibration cut off a few values, however large, and few values tell little.
     is_few = values.numel() < 256
-    if (clipped > 0.2 and error > (0.3 if is_few else 0.05)) or (clipped > 0.02 and error > 0.25 and not is_few):
+    if any(clipped > share and error > size for share, size in ([(0.2, 0.3)] if is_few else _TOO_NARROW)):
         return in_calibration(activation.where, f"{ranges}, so {clipped:.0%} of the values are cut off")
     spare = float(torch.maximum(top, -bottom).max()) / max(most, -least, 1e-30)
     if not error <= 0.02 and not spare <= (32 if is_few else 8) and not activation.has_fixed_range:
