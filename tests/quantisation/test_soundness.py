@@ -204,3 +204,39 @@ def test_a_quantised_mask_is_named(tmp_path):
 def test_a_format_that_is_not_known_is_named(tmp_path):
     result = _compared(*_made(tmp_path, Textual, "nbits", bits=2))
     assert result.verdict == "inconclusive" and "int2" in result.sides[1].doubt
+
+
+class _Encoder(torch.nn.Module):
+    """What ONNX Runtime's EmbedLayerNormalization and Attention compute."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = torch.nn.Embedding(50, 32), torch.nn.Embedding(6, 32)
+        self.norm, self.heads = torch.nn.LayerNorm(32), torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, x):
+        x = self.norm(self.words(x) + self.places(torch.arange(6)))
+        return torch.nn.functional.scaled_dot_product_attention(*(head(x) for head in self.heads))
+
+
+def test_fused_attention_and_embeddings_are_judged_in_parts(tmp_path):
+    torch.manual_seed(0)
+    module, x, helper = _Encoder(), torch.randint(50, (32, 6), dtype=torch.int32), onnx.helper
+    tensors = {"words": module.words.weight, "places": module.places.weight} | dict(module.norm.named_parameters())
+    tensors["all"] = torch.cat([head.weight for head in module.heads]).T
+    tensors["biases"] = torch.cat([head.bias for head in module.heads])
+    fused = {"domain": "com.microsoft"}
+    embedding = ["x", "", "words", "places", "", "weight", "bias"]
+    nodes = [
+        helper.make_node("EmbedLayerNormalization", embedding, ["states", "mask"], "embed", epsilon=1e-5, **fused),
+        helper.make_node("Attention", ["states", "all", "biases"], ["y"], "attend", num_heads=1, **fused),
+    ]
+    ports = [helper.make_tensor_value_info("x", 6, ["n", 6])], [helper.make_tensor_value_info("y", 1, ["n", 6, 32])]
+    stored = [numpy_helper.from_array(values.detach().numpy(), name) for name, values in tensors.items()]
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(helper.make_graph(nodes, "graph", *ports, stored), opset_imports=opsets, ir_version=8)
+    onnx.save(model, tmp_path / "float.onnx")
+    file = quantised(tmp_path / "float.onnx", "dynamic", op_types_to_quantize=["Attention", "EmbedLayerNormalization"])
+    assert _soundness(_compared(module, x, file)).detail.startswith("Its 5 quantised layers")
+    module.heads[1].weight.data *= 0.8
+    assert [cause.where for cause in _compared(module, x, file).causes] == ["attend (heads.1)"]

@@ -69,7 +69,9 @@ def _judge(activation: Activation, values: Tensor) -> Flaw | None:
     ranges += f"and these inputs give it {least:.3g} to {most:.3g}"
     # Percentile and entropy calibration cut off a few values, however large, and few values tell little.
     is_few = values.numel() < 256
-    if any(clipped > share and error > size for share, size in ([(0.2, 0.3)] if is_few else _TOO_NARROW)):
+    # ONNX Runtime sets a float8 range by the values' spread, which cuts off more.
+    limits = [(0.2, 0.3)] if is_few or quantiser.float8 else _TOO_NARROW
+    if any(clipped > share and error > size for share, size in limits):
         return in_calibration(activation.where, f"{ranges}, so {clipped:.0%} of the values are cut off")
     spare = float(torch.maximum(top, -bottom).max()) / max(most, -least, 1e-30)
     if not error <= 0.02 and not spare <= (32 if is_few else 8) and not activation.has_fixed_range:
