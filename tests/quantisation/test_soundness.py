@@ -65,6 +65,11 @@ def test_an_honest_file_is_sound(kind, way, settings, tmp_path):
         (Convolutional, "QOperator", mistakes.zero_bias, "weights"),
         (Textual, "dynamic", mistakes.zero_point, "weights"),
         (Textual, "dynamic", mistakes.no_bias, "weights"),
+        (Textual, "dynamic", mistakes.negated, "weights"),
+        (Textual, "dynamic", mistakes.other_layout, "weights"),
+        (Textual, "dynamic", mistakes.other_signedness, "weights"),
+        (Textual, "nbits", mistakes.swapped_halves, "weights"),
+        (Textual, "nbits", mistakes.one_scale, "weights"),
         (Textual, "nbits", mistakes.scales, "weights"),
         (Textual, "nbits", mistakes.shifted_scales, "weights"),
         (Textual, "nbits", mistakes.zero_point, "weights"),
@@ -182,3 +187,56 @@ def test_a_zero_point_that_undoes_a_relu_is_traced(tmp_path):
     module, x, file = _made(tmp_path, Convolutional, "QDQ")
     first = _compared(module, x, mistakes.planted(file, "/stem/stem.0/Conv", raised)).causes[0]
     assert first.name == "calibration" and "/stem/stem.0/Conv" in first.where
+
+
+def test_a_quantised_mask_is_named(tmp_path):
+    class Masked(torch.nn.Linear):
+        def forward(self, x):
+            mask = torch.zeros_like(x).masked_fill(x > 1, -3e38)
+            return (super().forward(x) + mask).softmax(-1)
+
+    torch.manual_seed(0)
+    module, x = Masked(32, 32), torch.randn(32, 32)
+    first = _compared(module, x, quantised(exported(module, x, tmp_path / "float.onnx"), "QDQ", x)).causes[0]
+    assert first.name == "calibration" and "mask" in first.fix
+
+
+def test_a_format_that_is_not_known_is_named(tmp_path):
+    result = _compared(*_made(tmp_path, Textual, "nbits", bits=2))
+    assert result.verdict == "inconclusive" and "int2" in result.sides[1].doubt
+
+
+class _Encoder(torch.nn.Module):
+    """What ONNX Runtime's EmbedLayerNormalization and Attention compute."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = torch.nn.Embedding(50, 32), torch.nn.Embedding(6, 32)
+        self.norm, self.heads = torch.nn.LayerNorm(32), torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, x):
+        x = self.norm(self.words(x) + self.places(torch.arange(6)))
+        return torch.nn.functional.scaled_dot_product_attention(*(head(x) for head in self.heads))
+
+
+def test_fused_attention_and_embeddings_are_judged_in_parts(tmp_path):
+    torch.manual_seed(0)
+    module, x, helper = _Encoder(), torch.randint(50, (32, 6), dtype=torch.int32), onnx.helper
+    tensors = {"words": module.words.weight, "places": module.places.weight} | dict(module.norm.named_parameters())
+    tensors["all"] = torch.cat([head.weight for head in module.heads]).T
+    tensors["biases"] = torch.cat([head.bias for head in module.heads])
+    fused = {"domain": "com.microsoft"}
+    embedding = ["x", "", "words", "places", "", "weight", "bias"]
+    nodes = [
+        helper.make_node("EmbedLayerNormalization", embedding, ["states", "mask"], "embed", epsilon=1e-5, **fused),
+        helper.make_node("Attention", ["states", "all", "biases"], ["y"], "attend", num_heads=1, **fused),
+    ]
+    ports = [helper.make_tensor_value_info("x", 6, ["n", 6])], [helper.make_tensor_value_info("y", 1, ["n", 6, 32])]
+    stored = [numpy_helper.from_array(values.detach().numpy(), name) for name, values in tensors.items()]
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(helper.make_graph(nodes, "graph", *ports, stored), opset_imports=opsets, ir_version=8)
+    onnx.save(model, tmp_path / "float.onnx")
+    file = quantised(tmp_path / "float.onnx", "dynamic", op_types_to_quantize=["Attention", "EmbedLayerNormalization"])
+    assert _soundness(_compared(module, x, file)).detail.startswith("Its 5 quantised layers")
+    module.heads[1].weight.data *= 0.8
+    assert [cause.where for cause in _compared(module, x, file).causes] == ["attend (heads.1)"]
