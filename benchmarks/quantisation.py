@@ -24,7 +24,7 @@ MODELS = {
     "distilbert": "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "smollm2": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-SAMPLES = {"resnet": 8, "minilm": 8, "distilbert": 8, "smollm2": 2}
+SAMPLES = {"resnet": 8, "minilm": 8, "distilbert": 8, "smollm2": 4}
 
 
 def run(case, subject):
