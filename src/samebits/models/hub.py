@@ -1,6 +1,7 @@
 """Image models from timm and Hugging Face, with their own preprocessing. Only safetensors are read."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,9 @@ from samebits.models.model import Model
 def hub_library(name: str, extra: str) -> Any:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # The caller may have imported it already, and it reads its environment only once.
+    if constants := sys.modules.get("huggingface_hub.constants"):
+        vars(constants)["HF_HUB_DISABLE_TELEMETRY"] |= os.environ["HF_HUB_DISABLE_TELEMETRY"] == "1"
     return optional_module(name, extra)
 
 
