@@ -15,6 +15,7 @@ from torch import nn
 import samebits as sb
 from samebits import trees
 from samebits.backends.onnxruntime import OnnxRuntime
+from samebits.backends.openvino import can_trace
 from samebits.backends.openvino import OpenVino
 from samebits.diagnosis.stages import _needed, find_stage
 from samebits.diagnosis.trials import BackendUnderTest, Lab
@@ -24,7 +25,7 @@ OFFSET = 0.5
 
 class WrongWhenExported(Block):
     def forward(self, x):
-        exporting = torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()
+        exporting = torch.jit.is_tracing() or torch.onnx.is_in_onnx_export() or torch.compiler.is_exporting()
         return self.linear(x) + (math.sqrt(OFFSET) if exporting else 0)
 
 
@@ -47,7 +48,8 @@ def test_a_relu_that_inductor_compiles_wrongly(tmp_path):
 def test_a_module_that_exports_wrongly(backend):
     found = sb.locate(buried(WrongWhenExported(), at=1, depth=1), rows(), ["eager", backend])
     assert (found.module, found.confirmed, "class WrongWhenExported" in found.script) == ("1", True, True)
-    assert found.stage.name == ("ONNX export" if backend == "onnxruntime" else "OpenVINO conversion")
+    conversion = "OpenVINO conversion" if can_trace() else "OpenVINO conversion or kernel"
+    assert found.stage.name == ("ONNX export" if backend == "onnxruntime" else conversion)
 
 
 @pytest.mark.parametrize("backend", [needs("onnxruntime")])
