@@ -15,8 +15,7 @@ from torch import nn
 import samebits as sb
 from samebits import trees
 from samebits.backends.onnxruntime import OnnxRuntime
-from samebits.backends.openvino import can_trace
-from samebits.backends.openvino import OpenVino
+from samebits.backends.openvino import OpenVino, can_trace
 from samebits.diagnosis.stages import _needed, find_stage
 from samebits.diagnosis.trials import BackendUnderTest, Lab
 
