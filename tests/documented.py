@@ -14,6 +14,7 @@ from samebits.execution.testbed import Testbed
 
 ROOT = Path(__file__).parent.parent
 STAND_INS = {
+    r"onnxruntime:file=int8\.onnx": "onnxruntime:file=model.onnx",
     r"timm:\S+|MODEL": "samebits.demo:classifier",
     r"hf:\S*whisper\S*": "whisper",
     r"hf:cross-encoder\S+": "reranker",

@@ -52,7 +52,8 @@ def _walk(tree: Any, visit: Callable[[str, Any], Any], is_leaf: Callable[[Any], 
         items = {key: child(key, value) for key, value in tree.items()}
         if dataclasses.is_dataclass(tree):
             return type(tree)(**items)
-        extras = getattr(tree, "__dict__", {}) if isinstance(tree, dict) else {}
+        # PyTorch 2.13 cannot compile a look for a plain dict's attributes.
+        extras = getattr(tree, "__dict__", {}) if isinstance(tree, dict) and type(tree) is not dict else {}
         return items | {
             key: child(key, value) for key, value in extras.items() if _is_array(value) and key not in items
         }

@@ -53,6 +53,15 @@ def test_an_honest_file_is_sound(kind, way, settings, tmp_path):
     assert _soundness(result).status == "answered", _soundness(result)
 
 
+@pytest.mark.parametrize("way", ["QDQ", "QOperator"])
+@pytest.mark.parametrize("name", ["down.bias", "norm.bias"])
+def test_a_tensor_of_zeros_is_not_taken_for_a_rounded_one(way, name, tmp_path):
+    def zeroed(module):
+        module.get_parameter(name).zero_()
+
+    assert _soundness(_compared(*_made(tmp_path, Textual, way, zeroed))).status == "failed"
+
+
 @pytest.mark.parametrize(
     ("kind", "way", "mistake", "cause"),
     [

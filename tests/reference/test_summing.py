@@ -50,10 +50,11 @@ def test_a_half_precision_product_that_is_summed_in_two_parts_is_rounding(dtype)
     assert against(F.linear, call, in_two_parts).verdict == "rounding"
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_bias_that_cancels_the_products_is_rounding(dtype):
+@pytest.mark.parametrize(("dtype", "verdicts"), [(torch.float32, SOUND), (torch.bfloat16, ["inconclusive"])])
+def test_a_bias_that_cancels_the_products_is_no_fault(dtype, verdicts):
+    """In bfloat16, one rounding of the sum is as large as what the bias leaves."""
     call = sb.Call((near_one(16, 1024), near_one(32, 1024), torch.full((32,), -1024.0))).to(dtype)
-    assert against(F.linear, call, lambda x, weight, bias: F.linear(x, weight) + bias).verdict in SOUND
+    assert against(F.linear, call, lambda x, weight, bias: F.linear(x, weight) + bias).verdict in verdicts
 
 
 def test_a_product_of_whole_numbers_too_large_for_float32_is_rounding():

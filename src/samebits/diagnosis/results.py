@@ -303,7 +303,7 @@ class Location:
         if self.culprit and self.culprit.fault.causes:
             return self.culprit.fault.causes[0].fix
         if self.damage and self.kept and not self.kept.met:
-            return "Give more samples if a limit is undecided. If not, loosen it or quantise fewer kinds of operator."
+            return "Quantise fewer kinds of operator, or allow more loss. A limit that is undecided needs more samples."
         if self.culprit:
             return f"Rewrite that part, or serve it on {self.backends[0]}" + (
                 ", and attach the script to a bug report." if self.script else "."

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-EXPORT_AGAIN = "Export this model again, and compare the float export with it before you quantise."
+EXPORT_AGAIN = "Compare the float model or export that you quantised with this one, and quantise again once they agree."
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,8 @@ class Flaw:
 
 
 def in_weights(where: str, found: str, part: str = "scales and zero points") -> Flaw:
-    return Flaw("weights", where, found, f"Quantise it again from this model, and check how its {part} are written.")
+    fix = f"Check that it was made from this layer of this checkpoint, and how its {part} are written."
+    return Flaw("weights", where, found, fix)
 
 
 def in_calibration(where: str, found: str) -> Flaw:

@@ -146,6 +146,9 @@ class OnnxGraph:
         shape, scales = levels.values.shape, self.constant(scale)
         step = spread(scales.values, shape, axis, block)
         values = (levels.values - (spread(self.constant(zero).values, shape, axis, block) if zero else 0)) * step
+        if not values.any() and (step == 1).all():
+            # A quantiser gives a tensor of zeros the scale 1, which says nothing on its rounding.
+            step = step * torch.finfo(torch.float32).eps
         if levels.type in _FLOAT8:
             return Constant(
                 values, scales.type, step.abs() * float8_steps(levels.values.to(_FLOAT8[levels.type])), "fp8"

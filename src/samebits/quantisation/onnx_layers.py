@@ -23,6 +23,18 @@ _HAVE_INTEGER_FORMS = (
     *("AveragePool", "GlobalAveragePool", "Resize", "Pad"),
     *("BatchNormalization", "InstanceNormalization", "LayerNormalization"),
 )
+_FOLLOW_THEIR_INPUT = (
+    "Reshape",
+    "Transpose",
+    "Squeeze",
+    "Unsqueeze",
+    "Flatten",
+    "Slice",
+    "Resize",
+    "MaxPool",
+    "AveragePool",
+)
+"""ONNX Runtime quantises these only where their input is quantised already."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,9 +127,25 @@ class LayeredGraph:
         graph, restorings = self.graph, self.restorings(rounding)
         if any(node.op_type != "DequantizeLinear" for node in restorings):
             return True
-        readers = [reader for node in restorings for reader in graph.readers.get(node.output[0], [])]
-        neighbours = [node for node in (graph.maker.get(rounding.input[0]), *readers) if node is not None]
+        maker = graph.maker.get(rounding.input[0])
+        if maker is not None and self._follows(maker):
+            before = graph.rounding_of(graph.maker[maker.input[0]])
+            if before is None or self.serves_others(before, in_float):
+                return True
+        neighbours = [node for node in (maker, *self._readers(rounding)) if node and not self._follows(node)]
         return any(self._is_quantised(node) and all(node is not kept for kept in in_float) for node in neighbours)
+
+    def with_followers(self, rounding: Any) -> Iterator[Any]:
+        """This node, and those after it that are there only because it is."""
+        yield rounding
+        for reader in filter(self._follows, self._readers(rounding)):
+            yield from self.with_followers(self.graph.read_by(reader.output[0], "QuantizeLinear"))
+
+    def _readers(self, rounding: Any) -> list[Any]:
+        return [reader for node in self.restorings(rounding) for reader in self.graph.readers.get(node.output[0], [])]
+
+    def _follows(self, node: Any) -> bool:
+        return node.op_type in _FOLLOW_THEIR_INPUT and self._is_quantised(node)
 
     def _is_quantised(self, node: Any) -> bool:
         graph = self.graph
@@ -131,7 +159,7 @@ class LayeredGraph:
         graph = self.graph
         results = {place.result: place.site.name for place in self.places}
         maker = graph.maker.get(source := rounding.input[0])
-        readers = [reader for node in self.restorings(rounding) for reader in graph.readers.get(node.output[0], [])]
+        readers = self._readers(rounding)
         before = f"the input {source}" if maker is None else results.get(source) or maker.name or source
         after = [titles.get(node.name, node.name) for node in readers if node.name and node.op_type != "Shape"]
         return " to ".join(filter(None, [titles.get(before, before), ", ".join(after[:3])]))

@@ -139,8 +139,9 @@ class QuantisedOnnx(QuantisedModel):
             output = match.layer.output
             lacks_relu = match.source.bounds[0] == 0 and graph.origin(results[match.layer]) not in clamped
             if lacks_relu and output is not None and torch.as_tensor(output.zero != output.lowest).any():
-                found = "its output's zero point lets through what the model's ReLU stops"
-                yield Flaw("calibration", match.title, found, "Quantise it again, and check that zero point.")
+                found = "no ReLU follows it as in the model, and its output's zero point lets negative values through"
+                fix = "Check that the float export has that ReLU, and that the quantiser keeps it or its zero point."
+                yield Flaw("calibration", match.title, found, fix)
 
     def _changed_weights(self, module: nn.Module) -> Iterator[Flaw]:
         graph, tensors = self._graph, ModelTensors(module)

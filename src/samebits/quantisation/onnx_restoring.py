@@ -26,7 +26,7 @@ class Restorer:
         for place in (place for place in self._layered.places if any(place.site.node is node for node in kept)):
             self._put_in_float(edit, place, by_layer, keeps_add=True)
         for place in chosen:
-            for rounding in place.rounding:
+            for rounding in (each for first in place.rounding for each in self._layered.with_followers(first)):
                 bounds = self._bounds(rounding, by_layer)
                 if not self._layered.serves_others(rounding, kept):
                     for restoring in self._layered.restorings(rounding):
@@ -102,7 +102,7 @@ def _bounded(edit: Edit, source: str, target: str, lower: float, upper: float) -
 
 
 def _noise(constant: Constant) -> float:
-    """The relative error that rounding gave it. A single value is the end of its own range, and so exact."""
-    if constant.step is None or constant.values.numel() == 1:
+    """The relative error that rounding gave it. A single value is exact, and zeros excuse nothing."""
+    if constant.step is None or constant.values.numel() == 1 or not constant.values.any():
         return 0.0
-    return float(constant.step.double().norm() / 12**0.5 / constant.values.double().norm().clamp(min=1e-30))
+    return float(constant.step.double().norm() / 12**0.5 / constant.values.double().norm())
