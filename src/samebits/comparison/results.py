@@ -331,6 +331,9 @@ class Comparison:
             faulty = " or ".join(fault.side for fault in self.faults)
             return f"Do not rely on {faulty} for this model until the fault is fixed or worked around."
         if self.verdict == "inconclusive":
+            gates = [gate for pair in self.pairs for gate in pair.undecided]
+            if not any(side.doubt for side in self.sides) and gates and all(gate.more_samples for gate in gates):
+                return "Nothing is cleared yet: give more samples, so that each limit can be decided."
             return "Nothing is cleared yet: remove the cause above and run the check again."
         if costly := [pair for pair in self.pairs if pair.quantised and not pair.ok]:
             if any(pair.gates for pair in costly):

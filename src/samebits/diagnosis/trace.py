@@ -145,7 +145,8 @@ def _defined(source: str) -> nn.Module:
     # Compilers and exporters read the source of what they trace.
     file = f"<samebits part {sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    scope: dict[str, Any] = {"torch": torch, "nn": nn, "__name__": "__main__"}
+    # Dynamo may look these names up in the module that `__name__` names, and this one has both.
+    scope: dict[str, Any] = {"torch": torch, "nn": nn, "__name__": __name__}
     exec(compile(source, file, "exec"), scope)
     scope["Part"].source = source
     module: nn.Module = scope["Part"]().eval()
