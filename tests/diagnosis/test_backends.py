@@ -24,7 +24,8 @@ OFFSET = 0.5
 
 class WrongWhenExported(Block):
     def forward(self, x):
-        exporting = torch.jit.is_tracing() or torch.onnx.is_in_onnx_export() or torch.compiler.is_exporting()
+        converting = torch.jit.is_tracing() if hasattr(torch.jit, "trace") else torch.compiler.is_exporting()
+        exporting = converting or torch.onnx.is_in_onnx_export()
         return self.linear(x) + (math.sqrt(OFFSET) if exporting else 0)
 
 
