@@ -61,7 +61,7 @@ def pictures(folder, model, processor):
     model.save_pretrained(folder / "model")
     processor.save_pretrained(folder / "model")
     for size in (40, 50):
-        Image.effect_noise((size, 45), 60).save(folder / f"{size}.png")
+        Image.fromarray(torch.randint(256, (45, size), dtype=torch.uint8).numpy()).save(folder / f"{size}.png")
     return sb.load_model(folder / "model")
 
 
