@@ -82,7 +82,9 @@ def connect(address: str, threads: int) -> Iterator["Cluster"]:
 
 def _descendants() -> set[int]:
     """The processes below this one, but for Ray's workers, which come and go."""
-    psutil, found = optional_module("psutil", "ray"), set()
+    import psutil
+
+    found = set()
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             if not re.search(r"ray::IDLE|(default|setup)_worker\.py", " ".join(child.cmdline()[:2])):

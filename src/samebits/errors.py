@@ -1,6 +1,7 @@
 """The errors that samebits raises on purpose."""
 
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
 
 
@@ -52,3 +53,9 @@ def optional_module(name: str, extra: str) -> ModuleType:
 def printable(text: str) -> str:
     """Escape control characters, so that a file's name cannot steer the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    """Such as "a, b, c and 5 more"."""
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown

@@ -94,3 +94,8 @@ def checksum(values: Tensor) -> int:
         if patterns.element_size() > 2
         else sum(int(part.sum()) for part in patterns.reshape(-1).split(2**20))
     )
+
+
+def along(values: Tensor, axis: int, like: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along one axis of `like`."""
+    return values.view(-1, *[1] * (like.ndim - 1 - axis % like.ndim))

@@ -66,7 +66,7 @@ def _walk(tree: Any, visit: Callable[[str, Any], Any], is_leaf: Callable[[Any], 
         return tree
     if (attributes := _attributes(tree)) is None:
         if is_leaf is _is_value:
-            name = f"output {'.'.join(path)}".strip()
+            name = output_name(".".join(path))
             raise UsageError(f"The {name} is a {type(tree).__name__}: return tensors, arrays, numbers or text.")
         return tree
     # In Transformers' own objects, such as a KV cache, numbers and text are settings and only tensors are data.
@@ -167,6 +167,11 @@ def align(found: Leaves, paths: Iterable[str]) -> Leaves:
         sources |= dict(zip([path for path in wanted if path not in sources], rest, strict=True))
         rest = []
     return {path: found[sources[path]] for path in wanted if path in sources} | {path: found[path] for path in rest}
+
+
+def output_name(path: str) -> str:
+    """Such as "output logits", or "output" for a model that returns one tensor."""
+    return f"output {path}".strip()
 
 
 def _last(path: str) -> str:

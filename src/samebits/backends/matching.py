@@ -2,14 +2,13 @@
 
 import inspect
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
 from samebits import trees
 from samebits.backends.graph import Port
-from samebits.errors import UsageError
+from samebits.errors import UsageError, first_few
 from samebits.inputs.call import Call
 from samebits.models.copying import signature_of
 from samebits.models.onnx_graph.module import Outline
@@ -37,8 +36,7 @@ def _same_names(paths: Collection[str], names: Collection[str]) -> dict[str, str
 
 
 def _listed(names: Collection[str]) -> str:
-    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
-    return ", ".join(islice(names, 6)) + more
+    return first_few(list(names), 6)
 
 
 def match_outputs(names: Mapping[str, object], paths: trees.Leaves) -> tuple[dict[str, str], list[str]]:

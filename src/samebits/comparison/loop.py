@@ -251,15 +251,9 @@ class ComparisonLoop:
         )
 
     def _pair_result(self, first: SideResult, second: SideResult) -> Pair:
-        distances, answers, noise = (
-            self._distances[second.label],
-            self._answers[second.label],
-            self._noise[second.label],
-        )
-        drop, quantised = (
-            self._accuracy[first.label].drop_to(self._accuracy[second.label]),
-            self._is_quantised(second.label),
-        )
+        label, quantised = second.label, self._is_quantised(second.label)
+        distances, answers, noise = self._distances[label], self._answers[label], self._noise[label]
+        drop = self._accuracy[first.label].drop_to(self._accuracy[label])
         if any(self._findings.first(Void, side.label) for side in (first, second)):
             distances, answers, noise, drop = PairStatistics(), AnswerStatistics(), NoiseStatistics(), None
         answers.finish(self.task)

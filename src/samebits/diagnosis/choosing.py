@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -95,25 +94,10 @@ class Inputs:
         raise CannotRun("The call that differs was not kept: give it alone, or give the inputs as a file.")
 
 
-class _FirstPass(Exception):
-    """Carries the call out of the procedure that makes it."""
-
-
 def prompts_call(model: Model, prompts: Sequence[Prompt], options: Options) -> Call:
     """The model's first forward pass on these prompts, without a KV cache."""
-
-    def forward(step: Call) -> Any:
-        raise _FirstPass(step)
-
-    call = one_batch(model, prompts).call
-    assert call.procedure is not None
-    try:
-        call.procedure.serve(
-            forward, call, {key: options[key] for key in options.keys() & {"padding"}} | {"cache": None}
-        )
-    except _FirstPass as first:
-        step: Call = first.args[0]
-    return step
+    padding = {key: options[key] for key in options.keys() & {"padding"}}
+    return one_batch(model, prompts).call.first_pass(padding)
 
 
 def telling_sample(pair: Pair) -> int:

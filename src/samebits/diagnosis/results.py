@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from samebits.comparison.results import Comparison, Fault, Verdict
+from samebits.errors import first_few
 from samebits.results import Rate, document, plain
 
 Kind = Literal["feed-forward", "attention", "norm", "embedding", "other"]
@@ -14,8 +15,7 @@ def module_title(name: str) -> str:
 
 
 def listed(names: list[str]) -> str:
-    first = ", ".join(map(module_title, names[:3]))
-    return f"{first} and {len(names) - 3} more" if len(names) > 3 else first
+    return first_few([module_title(name) for name in names])
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """What a run must have in common with an interrupted one, to take over its work."""
 
 import hashlib
-import sys
 import sysconfig
 from pathlib import Path
 
 import samebits
 from samebits.backends.backend import Backend
 from samebits.backends.served import Served
+from samebits.inputs.protection import imported_files
 from samebits.models.copying import Function, weights_digest
 from samebits.models.model import Model
 from samebits.models.onnx_graph.module import OnnxModule
@@ -43,8 +43,7 @@ def model_identity(model: Model) -> object | None:
 def _own_code() -> list[str]:
     """Digests of the imported Python files that belong to no installed package."""
     installed = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(samebits.__file__).parent))
-    files = {vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")}
-    own = (Path(file) for file in files if isinstance(file, str) and not file.startswith(installed))
+    own = {file for file in imported_files() if not str(file).startswith(installed)}
     return sorted(_digest(file) for file in own if file.is_file())
 
 

@@ -17,6 +17,10 @@ from samebits.floats import digest, dtype_name
 Forward = Callable[["Call"], Any]
 
 
+class _FirstPass(Exception):
+    """Carries a call out of the procedure that makes it."""
+
+
 class Procedure(ABC):
     """A use of a model that takes more than one plain call. It travels in a call as the keyword `procedure`."""
 
@@ -91,6 +95,20 @@ class Call:
         if self.procedure is not None:
             return self.procedure.define(lambda step: step.on(function), self)
         return function(*self.args, **self.kwargs)
+
+    def first_pass(self, options: Mapping[str, Any]) -> "Call":
+        """The first plain call that a backend with these options would make for this one, without a KV cache."""
+        if self.procedure is None:
+            return self
+
+        def stop(step: Call) -> Any:
+            raise _FirstPass(step)
+
+        try:
+            self.procedure.serve(stop, self, {**options, "cache": None})
+        except _FirstPass as first:
+            step: Call = first.args[0]
+        return step
 
     def describe(self) -> str:
         shapes = [f"{dtype_name(each.dtype)} {tuple(each.shape)}" for each in self.tensors.values()]

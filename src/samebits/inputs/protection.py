@@ -49,7 +49,7 @@ def check_apart(files: list[Path]) -> None:
 def check_unread(files: Iterable[Path], reads: Collection[Path], may_be_code: Path | None = None) -> None:
     """None may be something that is read, under any name. `may_be_code` is the one that will hold a Python program."""
     for file in filter(Path.is_file, files):
-        if any(_is_same(file, read) for read in chain(_imported(), *(_parts(source, file) for source in reads))):
+        if any(_is_same(file, read) for read in chain(imported_files(), *(_parts(source, file) for source in reads))):
             raise _taken(file)
         suffix = file.resolve().suffix.lower()
         if suffix in _MODEL_PARTS and not (file == may_be_code and suffix == ".py"):
@@ -107,7 +107,7 @@ def _collide(first: Path, second: Path) -> bool:
     return one.is_relative_to(other) or other.is_relative_to(one) or _is_same(one, other)
 
 
-def _imported() -> list[Path]:
+def imported_files() -> list[Path]:
     """The source of every module in this process, which Python does not open if it has the bytecode."""
     files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     return [Path(file) for file in files if isinstance(file, str)]

@@ -16,7 +16,9 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise UsageError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB: split it.")
     try:
-        text = path.read_text(encoding=json.detect_encoding(path.read_bytes()))
+        with path.open("rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+        text = path.read_text(encoding=encoding)
     except UnicodeError:
         text = "\0"
     if "\0" in text:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from samebits import ambient
-from samebits.errors import UsageError, printable
+from samebits.errors import UsageError, first_few, printable
 from samebits.models.heads import Head
 from samebits.models.hub import hub_library
 from samebits.models.quantised_parts import DEQUANTISED_FROM
@@ -24,8 +24,7 @@ _PRETRAINING_HEADS = ("pooler", "cls", "lm_head", "lm_predictions", "mask_predic
 
 
 def listed(names: Collection[str]) -> str:
-    shown = ", ".join(printable(name) for name in sorted(names)[:3])
-    return f"{shown} and {len(names) - 3:,} more" if len(names) > 3 else shown
+    return first_few([printable(name) for name in sorted(names)])
 
 
 def load_whole(snapshot: Snapshot, head: Head, config: Any) -> Any:
@@ -40,11 +39,11 @@ def load_whole(snapshot: Snapshot, head: Head, config: Any) -> Any:
 
 def load_partly(snapshot: Snapshot, head: Head, config: Any) -> tuple[Any, dict[str, str]]:
     """The model, and the weights that the checkpoint lacks or has in another shape, each with words for a message."""
-    declared = config.architectures
+    declared, quantiser = config.architectures, snapshot.quantiser()
     log = hub_library("transformers", "hf").logging
     # Transformers' own table of these keys would only repeat the refusal, or alarm about harmless ones.
     # compressed-tensors draws progress bars that have no switch.
-    bars = redirect_stderr(io.StringIO()) if snapshot.quantiser() else nullcontext()
+    bars = redirect_stderr(io.StringIO()) if quantiser else nullcontext()
     with ambient.setting(log.get_verbosity, log.set_verbosity, log.ERROR), bars:
         module, report = snapshot.load(
             head.auto_class,
@@ -55,10 +54,10 @@ def load_partly(snapshot: Snapshot, head: Head, config: Any) -> tuple[Any, dict[
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-        if snapshot.quantiser() == "compressed-tensors" and not (report["missing_keys"] or report["mismatched_keys"]):
+        if quantiser == "compressed-tensors" and not (report["missing_keys"] or report["mismatched_keys"]):
             # Every copy of it would otherwise do this in its first call.
             module.hf_quantizer.compressor.decompress_model(module)
-    if snapshot.quantiser() == "fp8":
+    if quantiser == "fp8":
         setattr(module, DEQUANTISED_FROM, "fp8")
     module.name_or_path = module.config.name_or_path = snapshot.name
     other_head = bool(declared) and type(module).__name__.lower() != declared[0].lower()

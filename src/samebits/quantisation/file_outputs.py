@@ -1,7 +1,6 @@
 """Run a copy of a quantised file that returns inner values, which the model has no names for."""
 
 import contextlib
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,24 +15,13 @@ from samebits.models.model import Model
 
 def file_outputs(backend: Backend, model: Model, call: Call) -> list[Tensor]:
     """All that the file returns for the first pass that the call makes."""
-    module, steps = module_for(backend, model), list[Call]()
-
-    def note(*args: Any, **kwargs: Any) -> None:
-        steps.append(Call(args, kwargs))
-        raise _Enough
-
-    with contextlib.suppress(_Enough):
-        call.procedure.serve(lambda step: step.on(note), call, {"cache": None}) if call.procedure else call.on(note)
+    module = module_for(backend, model)
     runner = backend.runner(module, backend.options, backend.options.get("dtype", torch.int8))
     assert isinstance(runner, Exported)
     runner.announce = contextlib.nullcontext
     graph = runner.load_file()
-    feed, _ = match_inputs(module, steps[0], graph.ports, backend.options["file"])
+    feed, _ = match_inputs(module, call.first_pass({}), graph.ports, backend.options["file"])
     for port in graph.ports:
         if port.shape and (size := port.shape[0]):
             feed[port.name] = feed[port.name][repeated_rows(len(feed[port.name]), size)[0]]
     return list(graph.run(feed).values())
-
-
-class _Enough(Exception):
-    pass

@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from samebits.errors import CannotRun
+
 Format = Literal["int8", "int4", "fp8"]
 Kind = Literal["linear", "convolution", "embedding"]
 
@@ -74,3 +76,7 @@ def float8_steps(levels: Tensor) -> Tensor:
     """The spacing of a float8 tensor's type at each of its values."""
     limits = torch.finfo(levels.dtype)
     return levels.float().abs().clamp(min=limits.smallest_normal).log2().floor().exp2() * limits.eps
+
+
+def unknown_format(name: str) -> CannotRun:
+    return CannotRun(f"it is quantised to {name}, a format that samebits does not know: use int8, int4 or float8.")

@@ -1,7 +1,7 @@
 """Pair each quantised layer with the float layer that it was made from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -71,23 +71,7 @@ class Match:
 
         Where the output's quantiser stands for a ReLU, the two agree only within `source.bounds`.
         """
-        return self._output(self.layer, x)
-
-    def kept_in_float(self, x: Tensor) -> Tensor:
-        """What `quantised` becomes when this layer alone is kept in float."""
-        layer = self.layer
-        before, after = layer.input if layer.shares_input else None, layer.output if layer.shares_output else None
-        return self._output(replace(layer, weight=self.weight, bias=self.bias, input=before, output=after), x)
-
-    def scaled(self, x: Tensor) -> Tensor:
-        """The float layer's input as the quantised layer's weight meets it, before any rounding."""
-        if self.layer.kind == "embedding":
-            return x
-        x = x if self.layer.input_scale is None else x * self.layer.input_scale.to(x)
-        return x if self.rescaling is None else x / self.rescaling.for_inputs(x).to(x)
-
-    def _output(self, layer: QuantisedLayer, x: Tensor) -> Tensor:
-        rescaling = self.rescaling
+        layer, rescaling = self.layer, self.rescaling
         x = self.scaled(x) if layer.input is None else layer.input(self.scaled(x))
         both = layer.bias is not None and self.source.bias is not None
         bias = layer.bias if both else self.source.bias
@@ -98,6 +82,13 @@ class Match:
         if layer.output is not None and (layer.bias is None) == (self.source.bias is None):
             output = layer.output(output)
         return output if rescaling is None else output / rescaling.for_outputs(output).to(output)
+
+    def scaled(self, x: Tensor) -> Tensor:
+        """The float layer's input as the quantised layer's weight meets it, before any rounding."""
+        if self.layer.kind == "embedding":
+            return x
+        x = x if self.layer.input_scale is None else x * self.layer.input_scale.to(x)
+        return x if self.rescaling is None else x / self.rescaling.for_inputs(x).to(x)
 
 
 @dataclass(frozen=True)

@@ -59,13 +59,12 @@ class QuantisedModel(ABC):
         Files go into `folder`.
         """
 
-    def unquantised(self, matches: Sequence[Match], module: nn.Module, folder: Path) -> tuple[Backend, float | None]:
+    @abstractmethod
+    def unquantised(self, matches: Sequence[Match], module: nn.Module, folder: Path) -> tuple[Backend, float]:
         """With every layer in float, and as few other quantisers as the reader can leave.
 
-        The number is the relative error that those may cause, or None if that is not known.
+        The number is the relative error that those may cause.
         """
-        ends = (end for layer in self.layers for end in (layer.input, layer.output) if end is not None)
-        return self.with_float(matches, folder), None if any(end.is_static for end in ends) else 0.0
 
     def activations(self, matches: Sequence[Match], model: Model, call: Call, folder: Path) -> Iterable[Activation]:
         """What each static quantiser gets on this call while all else is in float."""

@@ -51,7 +51,7 @@ class QuantisedModule(QuantisedModel):
         opened._read(declared)
         if not opened.layers:
             return None
-        opened.flaws = opened._changed_outside(model)
+        opened.flaws = opened._changed_outside()
         opened.precision = next(iter(opened.probed.values()), None) or main_dtype(served) or torch.float32
         return opened
 
@@ -114,7 +114,7 @@ class QuantisedModule(QuantisedModel):
                 return
         self.unread.append(name)
 
-    def changed_weights(self, module: nn.Module) -> list[str]:
+    def _changed_weights(self) -> list[str]:
         parts, changed = self.parts, []
         quantised = (parts[name] for name in (*(layer.name for layer in self.layers), *self.unread) if name in parts)
         skipped = {inner for part in quantised for inner in part.modules()}
@@ -125,9 +125,9 @@ class QuantisedModule(QuantisedModel):
                 changed += [f"{name}.{key}".lstrip(".") for key, tensor in shared if not _is_cast(tensor, own[key])]
         return changed
 
-    def _changed_outside(self, model: Model) -> list[Flaw]:
+    def _changed_outside(self) -> list[Flaw]:
         """SmoothQuant and AWQ change norms on purpose. If a layer has such factors, the outputs must tell."""
-        if not (changed := self.changed_weights(model.module)) or any(map(self._has_input_factors, self.layers)):
+        if not (changed := self._changed_weights()) or any(map(self._has_input_factors, self.layers)):
             return []
         fix = "Quantise this model again, as the module was made from other weights or changed afterwards."
         return [Flaw("weights", name, "it is not quantised, and differs from the model's", fix) for name in changed]
@@ -155,7 +155,7 @@ class QuantisedModule(QuantisedModel):
     def with_float(self, matches: Sequence[Match], folder: Path) -> Backend:
         return self._serving(self._restored(matches, None))
 
-    def unquantised(self, matches: Sequence[Match], module: nn.Module, folder: Path) -> tuple[Backend, float | None]:
+    def unquantised(self, matches: Sequence[Match], module: nn.Module, folder: Path) -> tuple[Backend, float]:
         """In float32, as half precision's noise would hide a mistake, unless the user's own code may cast."""
         if self.precision == torch.float32 or self.probed or self.root:
             return self.with_float(matches, folder), 0.0

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from samebits.errors import CannotRun, optional_module
 from samebits.models.onnx_graph.reading import messages
-from samebits.quantisation.layers import Format, Quantiser, float8_steps
+from samebits.quantisation.layers import Format, Quantiser, float8_steps, unknown_format
 
 _FLOAT8 = {17: torch.float8_e4m3fn, 18: torch.float8_e4m3fnuz, 19: torch.float8_e5m2, 20: torch.float8_e5m2fnuz}
 _LEVELS = {
@@ -62,7 +62,7 @@ class Constant:
 def _levels(number: int) -> tuple[float, float]:
     if number not in _LEVELS:
         name = onnx().TensorProto.DataType.Name(number).lower()
-        raise CannotRun(f"it is quantised to {name}, a format that samebits does not know: use int8, int4 or float8.")
+        raise unknown_format(name)
     return _LEVELS[number]
 
 

@@ -13,12 +13,13 @@ from samebits.backends.backend import Backend
 from samebits.backends.exported import Exported
 from samebits.backends.onnxruntime import OnnxRuntime
 from samebits.backends.options import FOR_PROMPTS
-from samebits.errors import CannotRun, optional_module
+from samebits.errors import optional_module
 from samebits.inputs.call import Call
 from samebits.models.model import Model
 from samebits.models.onnx_graph.reading import load_sidecars, messages, read_model
 from samebits.quantisation.file_outputs import file_outputs
 from samebits.quantisation.flaws import EXPORT_AGAIN, Flaw
+from samebits.quantisation.layers import unknown_format
 from samebits.quantisation.matching import Match
 from samebits.quantisation.model import QuantisedModel
 from samebits.quantisation.onnx_constants import ModelTensors
@@ -49,9 +50,7 @@ class QuantisedOnnx(QuantisedModel):
         if not any(map(QUANTISED.search, op_types)):
             return None
         for name in (_UNKNOWN[op_type] for op_type in op_types & _UNKNOWN.keys()):
-            raise CannotRun(
-                f"it is quantised to {name}, a format that samebits does not know: use int8, int4 or float8."
-            )
+            raise unknown_format(name)
         if content.functions:
             content = optional_module("onnx.inliner", "onnx").inline_local_functions(content)
         load_sidecars(content, file.parent)

@@ -229,7 +229,7 @@ class QuantisedIr(QuantisedModel):
             node.input_value(0).get_tensor().add_names(node.output(0).get_names())
         return model, [nodes[position].input_value(0) for position in self._roundings]
 
-    def unquantised(self, matches: Sequence[Match], module: nn.Module, folder: Path) -> tuple[Backend, float | None]:
+    def unquantised(self, matches: Sequence[Match], module: nn.Module, folder: Path) -> tuple[Backend, float]:
         model, tensors, slack = self._without_quantisers(matches)[0], ModelTensors(module), 0.0
         for node, place in list(graph.quantised_weights(model, graph.constants(model))):
             stored = node.input_value(place)
@@ -253,15 +253,3 @@ class QuantisedIr(QuantisedModel):
             rounded = self._nodes[position].output(0)
             is_bounded = kind(sources(rounded)[0]) in ("Softmax", "Sigmoid", "Tanh")
             yield Activation(_between(rounded, titles), quantiser, got, is_bounded)
-
-    def changed_weights(self, module: nn.Module) -> list[str]:
-        tensors, changed = ModelTensors(module), []
-        layers = [self._nodes[position] for position, _ in self._places.values()]
-        in_layers = {*(node.output(0) for node in layers), *(_bias(node, self._fixed)[0] for node in layers)}
-        for node in (node for node in self._nodes if node.get_type_name() not in _ROUNDING):
-            if node.output(0) not in self._fixed and node.output(0) not in in_layers:
-                floats = (value for value in node.input_values() if graph.element(value) in graph.FLOATS)
-                held = (values_of(value) for value in floats if value in self._fixed)
-                names = (tensors.changed_from(Constant(values, 1)) for values in held if values.numel() > 7)
-                changed += [f"{node.get_friendly_name()} ({name})" for name in names if name]
-        return changed

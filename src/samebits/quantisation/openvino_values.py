@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from samebits.backends.openvino_graph import element, evaluated, is_quantised, kind, sources
-from samebits.errors import CannotRun
-from samebits.quantisation.layers import Format, Quantiser, float8_steps
+from samebits.quantisation.layers import Format, Quantiser, float8_steps, unknown_format
 
 _FLOAT8 = {"f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2}
 _INTEGERS: dict[str, Format] = {"i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4"}
@@ -17,10 +16,6 @@ def values_of(constant: Any) -> Tensor:
     return torch.from_numpy(evaluated(constant))
 
 
-def _unknown(name: str) -> CannotRun:
-    return CannotRun(f"it is quantised to {name}, a format that samebits does not know: use int8, int4 or float8.")
-
-
 def steps_of(weight: Any) -> tuple[Tensor, Format]:
     """The distance between the levels around each element of a dequantised constant, in its shape."""
     operator, shape = kind(weight), list(weight.get_shape())
@@ -28,7 +23,7 @@ def steps_of(weight: Any) -> tuple[Tensor, Format]:
         if (name := element(weight)) in _FLOAT8:
             return float8_steps(values_of(weight).to(_FLOAT8[name])), "fp8"
         if name not in _INTEGERS:
-            raise _unknown(name)
+            raise unknown_format(name)
         return torch.ones(()).expand(shape), _INTEGERS[name]
     if operator == "FakeQuantize":
         levels, (low, high) = weight.get_node().get_attributes()["levels"], map(values_of, sources(weight)[3:])
@@ -40,7 +35,7 @@ def steps_of(weight: Any) -> tuple[Tensor, Format]:
     if operator == "Multiply" and not is_quantised(first):
         first, others = others[0], [first]
     if operator not in ("Convert", "Subtract", "Multiply", "Reshape", "Squeeze", "Unsqueeze", "Transpose"):
-        raise _unknown("a codebook" if operator == "Gather" else f"values that pass through {operator}")
+        raise unknown_format("a codebook" if operator == "Gather" else f"values that pass through {operator}")
     step, format_name = steps_of(first)
     if operator == "Multiply":
         step = step * values_of(others[0]).abs()

@@ -46,7 +46,7 @@ class _InFloat:
 
     outputs: trees.Leaves
     error: float
-    slack: float | None
+    slack: float
 
 
 def relative_error(outputs: trees.Leaves, expected: trees.Leaves) -> float:
@@ -112,8 +112,6 @@ class _Examination:
         return relative_error(self._leaves(run_twin(self._module, self._single, self._matches)), self._expected)
 
     def _allowed(self, run: _InFloat) -> float:
-        if run.slack is None:
-            return self._rounding + 3 * self._loss
         # Fused operators approximate a little, and fitted factors have some of the weights' rounding in them.
         sides = [min(match.layer.weight.shape[:2]) for match in self._matches if match.rescaling]
         fitted = min(0.5, 3 / min(sides) ** 0.5) if sides else 0
@@ -176,7 +174,7 @@ class _Examination:
         for match, values in expected.items():
             if match in inputs and inputs[match].numel() == len(values):
                 error = relative_error({"": inputs[match].flatten().sort().values}, {"": values})
-                if error > self._rounding + (run.slack or 0):
+                if error > self._rounding + run.slack:
                     return match
         return None
 

@@ -110,11 +110,6 @@ def _walk(like: Tensor, axis: int, terms: int, noise: Noise, stores: float = 1) 
     return (steps.narrow(axis, -1, 1) - steps).mul_(math.sqrt(variance / like.shape[axis]) * noise.gain)
 
 
-def _along(profile: Tensor, axis: int, data: Tensor) -> Tensor:
-    """A vector, shaped to broadcast along one axis of `data`."""
-    return profile.view(-1, *[1] * (data.ndim - 1 - axis % data.ndim))
-
-
 def _as_summed(data: Tensor, axis: int, terms: int, noise: Noise) -> Tensor:
     """`data`, changed so that its exact sums along `axis` err as sums of `terms` terms do."""
     length, root = data.shape[axis], math.sqrt(terms)
@@ -124,7 +119,9 @@ def _as_summed(data: Tensor, axis: int, terms: int, noise: Noise) -> Tensor:
     factors = _walk(data, axis, terms, noise).add_(noise.draws(data), alpha=alone * noise.gain)
     few, many = (noise.draws(data.new_empty(count)) * size for count, size in _LANES.items())
     lanes = (many.view(-1, len(few)) + few).mul_(root * noise.inner * noise.gain).add_(1)
-    return data * factors.add_(_along(lanes.expand(length // len(many) + 1, -1, -1).flatten()[:length], axis, data))
+    return data * factors.add_(
+        floats.along(lanes.expand(length // len(many) + 1, -1, -1).flatten()[:length], axis, data)
+    )
 
 
 def as_gathered(data: Tensor, terms: float, noise: Noise) -> Tensor:
@@ -133,7 +130,7 @@ def as_gathered(data: Tensor, terms: float, noise: Noise) -> Tensor:
         for reach in {min(int(terms), length) // 2, length // 2} - {0}:
             steps = noise.draws(data.new_empty(length + reach)).cumsum(0)
             size = _ADDITION * noise.inner * math.sqrt(terms / (4 * reach))
-            data = data * _along(1 + (steps[reach:] - steps[:-reach]) * (size * noise.gain), axis, data)
+            data = data * floats.along(1 + (steps[reach:] - steps[:-reach]) * (size * noise.gain), axis, data)
     return data
 
 

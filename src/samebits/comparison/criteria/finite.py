@@ -34,13 +34,15 @@ class FiniteCriterion(Criterion):
                 continue
             numbers = any_by_row((finite[path] for path in finite if not is_integer(seen.outputs[path])), rows)
             everywhere &= any_by_row((seen.outputs[path].isnan() for path in broken), rows) | ~numbers
-            for path in (path for path in broken if first and path in first.outputs and label not in self._lost):
-                validated = floats.real(first.outputs[path]).isfinite() if first else finite[path]
+            for path in broken:
+                if first is None or path not in first.outputs or label in self._lost:
+                    continue
+                validated = floats.real(first.outputs[path]).isfinite()
                 if (
                     validated.shape == finite[path].shape
                     and (lost := any_by_row([validated & ~finite[path]], rows)).any()
                 ):
-                    sample, name = samples[int(lost.byte().argmax())], f"output {path}".strip()
+                    sample, name = samples[int(lost.byte().argmax())], trees.output_name(path)
                     message = f"NaN or infinity in {name} of sample {sample}, where the validated backend is finite"
                     self._lost[label] = Fault(label, "nonfinite", message, sample, path)
         if everywhere.any():

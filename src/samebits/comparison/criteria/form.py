@@ -9,6 +9,7 @@ from samebits import floats, trees
 from samebits.comparison.criteria.observed import Seen
 from samebits.comparison.criteria.places import contrast, first_position, sample_of
 from samebits.comparison.results import Fault
+from samebits.errors import first_few
 from samebits.reference.model import Truth
 
 
@@ -23,7 +24,7 @@ def malformed(seen: Seen, outputs: trees.Leaves, truth: Truth, samples: Sequence
             return wrong_shape(seen.side, path, got, expected)
         if got.dtype != dtype and not (seen.any_float_type and got.is_floating_point() and dtype.is_floating_point):
             message = f"is {floats.dtype_name(got.dtype)}, not {floats.dtype_name(dtype)}"
-            return Fault(seen.side, "dtype", f"the wrong dtype: {f'output {path}'.strip()} {message}", None, path)
+            return Fault(seen.side, "dtype", f"the wrong dtype: {trees.output_name(path)} {message}", None, path)
         if got.shape == expected.shape:
             wrong = floats.distance(got, expected) == torch.inf
             if (wrong := wrong & (floats.real(got) != floats.real(expected.to(got.dtype)))).any():
@@ -34,7 +35,7 @@ def malformed(seen: Seen, outputs: trees.Leaves, truth: Truth, samples: Sequence
 
 
 def wrong_shape(side: str, path: str, got: Tensor, expected: Tensor) -> Fault:
-    message = f"{f'output {path}'.strip()} is {tuple(got.shape)} where the model gives {tuple(expected.shape)}"
+    message = f"{trees.output_name(path)} is {tuple(got.shape)} where the model gives {tuple(expected.shape)}"
     return Fault(side, "shape", f"the wrong shape: {message}", None, path)
 
 
@@ -53,5 +54,4 @@ def _wrong_names(seen: Seen, outputs: trees.Leaves, expected: trees.Leaves) -> F
 
 
 def _names(paths: Iterable[str]) -> str:
-    names = [repr(path) for path in paths]
-    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+    return first_few([repr(path) for path in paths], 5)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from samebits import trees
 from samebits.backends.backend import Backend
 from samebits.backends.eager import Eager
 from samebits.comparison.criteria.criterion import Case, Criterion
@@ -28,8 +29,8 @@ class OverwritingCriterion(Criterion):
         own = set().union(*eager) if eager else set.intersection(*self._paths.values())
         for label, paths in self._paths.items():
             if path_list := sorted(paths - own):
-                name = f"output {path_list[0]}".strip()
+                name = trees.output_name(path_list[0])
                 message = f"a side effect: the next call overwrites its {name}, which the caller still holds"
                 yield Fault(label, "side effect", message, None, path_list[0])
         if own:
-            yield f"The model's next call overwrites its {f'output {min(own)}'.strip()}: copy it if you keep it."
+            yield f"The model's next call overwrites its {trees.output_name(min(own))}: copy it if you keep it."

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from samebits import floats
+from samebits import floats, trees
 
 
 def sample_of(position: tuple[int, ...], output: Tensor, samples: Sequence[int]) -> int | None:
@@ -18,7 +18,7 @@ def place_of(path: str, position: tuple[int, ...], output: Tensor, samples: Sequ
     sample = sample_of(position, output, samples)
     within = list(position[1:] if sample is not None and (len(samples) > 1 or position[:1] == (0,)) else position)
     return (
-        f"output {path}".strip() + (f" {within}" if within else "") + ("" if sample is None else f" of sample {sample}")
+        trees.output_name(path) + (f" {within}" if within else "") + ("" if sample is None else f" of sample {sample}")
     )
 
 

@@ -1,6 +1,6 @@
 """Whether a quantised backend that can be opened is a sound quantisation of the model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -8,7 +8,7 @@ from samebits.backends.backend import Backend
 from samebits.comparison.criteria.criterion import Case, Criterion
 from samebits.comparison.findings import Answered, Doubt, Finding, Findings
 from samebits.comparison.results import Cause, Fault
-from samebits.errors import CannotRun, brief
+from samebits.errors import CannotRun, brief, first_few
 from samebits.inputs.call import Call
 from samebits.models.model import Model
 from samebits.quantisation.model import QuantisedModel
@@ -47,10 +47,6 @@ def _few(call: Call) -> Call:
     return call if count >= call.rows else call.take(torch.linspace(0, call.rows - 1, count).long().tolist())
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
-
-
 def _finding(label: str, soundness: Soundness, samples: int) -> Finding:
     if flaws := soundness.flaws:
         first, others = flaws[0], len(flaws) - 1
@@ -63,7 +59,7 @@ def _finding(label: str, soundness: Soundness, samples: int) -> Finding:
         return Fault(label, "values", message, causes=causes, question="soundness")
     if soundness.unjudged:
         reason = (
-            f"samebits found no layer of the model to judge its {_listed(soundness.unjudged)} against: "
+            f"samebits found no layer of the model to judge its {first_few(soundness.unjudged)} against: "
             "check that it was made from this model, or keep that part in float."
         )
         return Doubt(label, reason, "soundness")

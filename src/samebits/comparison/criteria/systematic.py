@@ -45,7 +45,6 @@ class _Residuals:
     gains: float = 0.0
     gain_squares: float = 0.0
     noise_squares: float = 0.0
-    noise_count: int = 0
 
     def add(self, got: Tensor, truth: Tensor) -> None:
         """Both are (samples, positions, channels)."""
@@ -72,7 +71,7 @@ class _Residuals:
 
     @property
     def noise(self) -> float:
-        return math.sqrt(self.noise_squares / self.noise_count) if self.noise_count else math.inf
+        return math.sqrt(self.noise_squares / self.count)
 
     def stands_out(self, mean: float, squares: float, channels: int) -> bool:
         """Whether a mean is too large to be left over from errors that scatter as these do."""
@@ -111,9 +110,8 @@ class SystematicErrors:
             sums.add(_by_channel(got)[rows], truth[rows])
             typical = _by_channel(spread.typical.where(spread.truth.abs() < torch.finfo(torch.float16).max, 0))
             sums.noise_squares += float(typical[rows].square().mean((1, 2)).sum())
-            sums.noise_count += len(rows)
             if sums.count >= _FEWEST_SAMPLES and (words := self._objection(sums, key)):
-                name = f"output {path}".strip()
+                name = trees.output_name(path)
                 return Fault(
                     side, "values", f"a systematic error: over {sums.count:,} samples, {name} {words}", None, path
                 )

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.models.onnx_graph.table import OPERATORS, along, dtype_of, numbers, operator, require
+from samebits.floats import along
+from samebits.models.onnx_graph.table import OPERATORS, dtype_of, numbers, operator, require
 
 OPERATORS |= {
     "Identity": lambda x: x,

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits.floats import along
 from samebits.models.onnx_graph.leeway import rounded
 from samebits.models.onnx_graph.narrow import NARROW, NarrowType
 from samebits.models.onnx_graph.reading import DTYPES
-from samebits.models.onnx_graph.table import OPERATORS, along, at_least_single, dtype_of, operator, require
+from samebits.models.onnx_graph.table import OPERATORS, at_least_single, dtype_of, operator, require
 from samebits.torch_private import without_operator_modes
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.models.onnx_graph.table import along, at_least_single, numbers, operator, require
+from samebits.floats import along
+from samebits.models.onnx_graph.table import at_least_single, numbers, operator, require
 
 
 @dataclass(frozen=True)

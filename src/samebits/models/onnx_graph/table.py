@@ -48,11 +48,6 @@ def dtype_of(number: int, single: torch.dtype) -> torch.dtype:
     return single if DTYPES[number] == torch.float32 else DTYPES[number]
 
 
-def along(values: Tensor, axis: int, like: Tensor) -> Tensor:
-    """A vector, shaped to broadcast along one axis of `like`."""
-    return values.view(-1, *[1] * (like.ndim - 1 - axis % like.ndim))
-
-
 def at_least_single(values: Tensor) -> Tensor:
     """Half precision as float32, in which kernels accumulate it."""
     return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from samebits.floats import along
 from samebits.models.onnx_graph.table import (
     OPERATORS,
-    along,
     at_least_single,
     first_extreme,
     lowest,
